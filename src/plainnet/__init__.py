@@ -1,0 +1,38 @@
+"""Train and run VGG networks quickly, on an ordinary CPU."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from plainnet.errors import PlainnetError
+
+if TYPE_CHECKING:
+    from plainnet.analysis.evaluation import evaluate
+    from plainnet.data.images import read_image
+    from plainnet.engine import accelerate
+    from plainnet.model import Model, load
+    from plainnet.nets.builder import build
+    from plainnet.training.run import resume, train
+
+__all__ = ["Model", "PlainnetError", "accelerate", "build", "evaluate", "load", "read_image", "resume", "train"]
+
+# Imported on first use, so that `plainnet --help` does not wait for PyTorch.
+_HOMES = {
+    "Model": "model",
+    "accelerate": "engine",
+    "build": "nets.builder",
+    "evaluate": "analysis.evaluation",
+    "load": "model",
+    "read_image": "data.images",
+    "resume": "training.run",
+    "train": "training.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'plainnet' has no attribute {name!r}")
+    return getattr(import_module(f"plainnet.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Winograd kernels for the CPU. Importing `block` compiles them, or loads them from the cache."""

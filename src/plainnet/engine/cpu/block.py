@@ -1,0 +1,142 @@
+"""A fused block as one differentiable operation: z = conv(x), y = pool(relu((z - centre) * scale + shift))."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from plainnet.engine.cpu import pointwise
+from plainnet.engine.cpu.convolution import PreparedFilters, convolve, filter_gradient
+from plainnet.engine.cpu.layout import as_maps, as_planes
+from plainnet.engine.cpu.memory import Workspace
+from plainnet.engine.cpu.pointwise_kernels import Finish
+from plainnet.engine.patterns import Block, is_plain, uses_batch_statistics
+
+
+class Statistics(NamedTuple):
+    """What batch norm takes for the convolution's output, bias included."""
+
+    mean: np.ndarray
+    inverse_deviation: np.ndarray
+    from_batch: bool
+
+
+def run_block(x: Tensor, block: Block, workspace: Workspace, prepared: PreparedFilters | None) -> Tensor:
+    gain, shift = (None, None) if block.norm is None else (block.norm.weight, block.norm.bias)
+    inputs = (x, block.weight, block.bias, gain, shift)
+    tracked = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
+    if tracked or uses_batch_statistics(block.norm):
+        return _TrackedBlock.apply(*inputs, block, workspace, prepared)
+    # Nothing needs z, so each tile is finished before it leaves the cache.
+    return convolve(x, block.weight, block.padding, workspace, prepared, _finish(block, _stored_statistics(block)))
+
+
+def _values(tensor: Tensor | None, default: float, block: Block) -> np.ndarray:
+    return np.full(len(block.weight), default) if tensor is None else tensor.detach().numpy().astype(np.float64)
+
+
+@np.errstate(all="ignore")  # NaN passes through quietly, as in PyTorch
+def _stored_statistics(block: Block) -> Statistics:
+    if block.norm is None:
+        return Statistics(_values(None, 0.0, block), _values(None, 1.0, block), False)
+    variance = _values(block.norm.running_var, 1.0, block)
+    return Statistics(_values(block.norm.running_mean, 0.0, block), (variance + block.norm.eps) ** -0.5, False)
+
+
+@np.errstate(all="ignore")
+def _batch_statistics(z: Tensor, block: Block, norm: nn.BatchNorm2d, workspace: Workspace) -> Statistics:
+    """Measure the batch, and move the running statistics as `nn.BatchNorm2d` does."""
+    mean, variance = (moment[: len(block.weight)] for moment in pointwise.mean_and_variance(z, workspace))
+    mean = mean + _values(block.bias, 0.0, block)
+    if norm.training and norm.track_running_stats:
+        rate, count = norm.momentum, math.prod(z.shape[:3])
+        if norm.num_batches_tracked is not None:
+            norm.num_batches_tracked.add_(1)
+            rate = 1 / int(norm.num_batches_tracked) if rate is None else rate
+        for running, latest in ((norm.running_mean, mean), (norm.running_var, variance * count / (count - 1))):
+            if running is not None and rate is not None:
+                values = running.detach().numpy()
+                values[:] = (1 - rate) * values.astype(np.float64) + rate * latest
+    return Statistics(mean, (variance + norm.eps) ** -0.5, True)
+
+
+@np.errstate(all="ignore")
+def _finish(block: Block, statistics: Statistics) -> Finish:
+    gain, shift = (None, None) if block.norm is None else (block.norm.weight, block.norm.bias)
+    centre = statistics.mean - _values(block.bias, 0.0, block)
+    scale = statistics.inverse_deviation * _values(gain, 1.0, block)
+    rows = pointwise.per_channel(centre, scale, _values(shift, 0.0, block))
+    return Finish(rows[0], rows[1], rows[2], relu=block.relu is not None, window=2 if block.pool else 1)
+
+
+class _TrackedBlock(torch.autograd.Function):
+    """Keeps x and z. The backward pass finds ReLU's and the pool's choices again from z."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *inputs, block, workspace, prepared = arguments
+        z = convolve(inputs[0], block.weight, block.padding, workspace, prepared)
+        if uses_batch_statistics(block.norm):
+            ctx.statistics = _batch_statistics(z, block, block.norm, workspace)
+        else:
+            ctx.statistics = _stored_statistics(block)
+        ctx.block, ctx.workspace, ctx.prepared, ctx.finish = block, workspace, prepared, _finish(block, ctx.statistics)
+        ctx.save_for_backward(z, *inputs)
+        return pointwise.finish_maps(z, ctx.finish, workspace)
+
+    @staticmethod
+    @np.errstate(all="ignore")
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        z, *inputs = ctx.saved_tensors
+        if torch.is_grad_enabled() or not is_plain(dy):
+            return *_gradients_by_pytorch(ctx, inputs, dy), None, None, None
+        x, weight = inputs[:2]
+        block, finish, statistics, workspace = ctx.block, ctx.finish, ctx.statistics, ctx.workspace
+        needs_x, needs_weight, *needs_vectors = ctx.needs_input_grad[:5]
+        dy, filters = dy.contiguous(), len(weight)
+
+        line, vectors = None, [None] * 3
+        if statistics.from_batch or any(needs_vectors):
+            total, centred_total = pointwise.sum_gradients(z, dy, finish, workspace)[:, :filters]
+            scale, gain_gradient = finish.scale.numpy()[:filters], centred_total * statistics.inverse_deviation
+            bias_gradient = total * scale
+            if statistics.from_batch:
+                count = math.prod(z.shape[:3])
+                slope = -scale * gain_gradient * statistics.inverse_deviation / count
+                line = pointwise.per_channel(slope, -bias_gradient / count)
+                bias_gradient = 0 * (bias_gradient + slope)  # the mean takes the bias out again, though not a NaN
+            vectors = [
+                torch.from_numpy(values).float() if needed else None  # type: ignore[misc]
+                for values, needed in zip((bias_gradient, gain_gradient, total), needs_vectors, strict=True)
+            ]
+        dx = weight_gradient = None
+        if needs_x or needs_weight:
+            dz = pointwise.unfinish_maps(z, dy, finish, line, workspace)
+            if needs_weight:
+                weight_gradient = filter_gradient(x, dz, weight, block.padding, workspace)
+            if needs_x:
+                dx = convolve(dz, weight, block.padding, workspace, ctx.prepared, backward=True)
+        return dx, weight_gradient, *vectors, None, None, None
+
+
+def _gradients_by_pytorch(ctx: Any, inputs: list[Any], dy: Tensor) -> list[Tensor | None]:
+    """Repeat the block in PyTorch's operations, for second derivatives and batched gradients."""
+    block, statistics, create_graph = ctx.block, ctx.statistics, torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        # Aliases, so that a weight which two blocks share gets only this block's part here.
+        inputs = [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        x, weight, bias, gain, shift = inputs
+        y = F.conv2d(as_planes(x, weight.shape[1]), weight, bias, padding=block.padding)
+        if block.norm is not None:
+            stored = (statistics.mean, statistics.inverse_deviation**-2 - block.norm.eps)
+            mean, variance = (None if statistics.from_batch else torch.from_numpy(row).float() for row in stored)
+            y = F.batch_norm(y, mean, variance, gain, shift, training=statistics.from_batch, eps=block.norm.eps)
+        y = y if block.relu is None else y.relu()
+        y = as_maps(F.max_pool2d(y, 2) if block.pool else y)
+    needed = ctx.needs_input_grad[:5]
+    wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
+    gradients = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))
+    return [next(gradients) if need else None for need in needed]

@@ -1,0 +1,83 @@
+"""Launch the kernels for batch norm, ReLU and pooling. Arithmetic on whole channels is done here, in float64."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plainnet.engine.cpu import pointwise_kernels as kernels
+from plainnet.engine.cpu import threads
+from plainnet.engine.cpu.memory import Workspace
+from plainnet.engine.cpu.pointwise_kernels import Finish, FinishJob, Maps
+from plainnet.engine.cpu.target import LANES
+
+_FLOATS_PER_TASK = 1 << 15  # few enough to stay in the cache, and for float32 sums to stay accurate
+
+
+def padded(channels: int) -> int:
+    return channels + -channels % LANES
+
+
+def maps(tensor: Tensor) -> Maps:
+    return Maps(tensor, *tensor.shape[1:])
+
+
+def per_channel(*rows: np.ndarray) -> tuple[Tensor, ...]:
+    """Float32 copies, padded with zeros to whole vectors."""
+    table = np.zeros((len(rows), padded(len(rows[0]))), np.float32)
+    table[:, : len(rows[0])] = rows
+    return torch.from_numpy(table).unbind()
+
+
+@lru_cache(maxsize=256)
+def unchanged(channels: int) -> Finish:
+    zeros, ones = per_channel(np.zeros(channels), np.ones(channels))
+    return Finish(zeros, ones, zeros, relu=False, window=1)
+
+
+def mean_and_variance(z: Tensor, workspace: Workspace) -> tuple[np.ndarray, np.ndarray]:
+    """Of each channel, over the whole batch. The variance is the biased one."""
+    pixels, channels = math.prod(z.shape[:3]), z.shape[3]
+    pixels_per_task = math.ceil(_FLOATS_PER_TASK / channels)
+    counts = np.diff([*range(0, pixels, pixels_per_task), pixels])
+    moments = workspace.empty(len(counts), 3, channels)
+    job = kernels.MomentsJob(z, pixels, channels, pixels_per_task, moments)
+    threads.run(kernels.measure_moments, job, len(counts), workspace)
+    rough, total, squares = moments.numpy().astype(np.float64).transpose(1, 0, 2)
+    mean = (counts[:, None] * rough + total).sum(0) / pixels
+    gap = rough - mean
+    return mean, (squares + gap * (2 * total + counts[:, None] * gap)).sum(0) / pixels
+
+
+def _job(z: Tensor, y: Tensor, finish: Finish) -> tuple[FinishJob, int]:
+    lines = y.shape[0] * y.shape[1]
+    lines_per_task = math.ceil(_FLOATS_PER_TASK / (y.shape[2] * y.shape[3]))
+    return FinishJob(maps(z), maps(y), finish, lines, lines_per_task), math.ceil(lines / lines_per_task)
+
+
+def finish_maps(z: Tensor, finish: Finish, workspace: Workspace) -> Tensor:
+    images, height, width, channels = z.shape
+    y = workspace.empty(images, height // finish.window, width // finish.window, channels)
+    threads.run(kernels.finish_maps, *_job(z, y, finish), workspace)
+    return y
+
+
+def sum_gradients(z: Tensor, dy: Tensor, finish: Finish, workspace: Workspace) -> np.ndarray:
+    """(2, channels): the sums of g and of g * (z - centre), g being the gradient before ReLU and pooling."""
+    job, tasks = _job(z, dy, finish)
+    sums = workspace.empty(tasks, 2, z.shape[3])
+    threads.run(kernels.sum_gradients, kernels.SumsJob(job, sums), tasks, workspace)
+    return sums.numpy().sum(0, dtype=np.float64)
+
+
+def unfinish_maps(
+    z: Tensor, dy: Tensor, finish: Finish, slope_and_offset: tuple[Tensor, ...] | None, workspace: Workspace
+) -> Tensor:
+    """The gradient of `z`. Batch statistics add a straight line in z - centre to it."""
+    job, tasks = _job(z, dy, finish)
+    dz = workspace.empty(*z.shape)
+    slope, offset = slope_and_offset or (None, None)
+    threads.run(kernels.unfinish_maps, kernels.UnfinishJob(job, maps(dz), slope is not None, slope, offset), tasks, workspace)
+    return dz

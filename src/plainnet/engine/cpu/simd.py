@@ -1,0 +1,127 @@
+"""Vectors and pointers for Numba, which has neither. With `microkernels`, this is all of the engine's LLVM."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+from plainnet.engine.cpu.target import LANES
+
+Floats: TypeAlias = Any
+"""A float32 tensor in Python, and a pointer to its first element in a kernel."""
+Vector: TypeAlias = Any
+"""LANES floats in a register, with +, - and *."""
+
+INT32, INT64 = ir.IntType(32), ir.IntType(64)
+VECTOR = ir.VectorType(ir.FloatType(), LANES)
+
+
+class _VectorType(types.Type):
+    pass
+
+
+vector_type = _VectorType(f"float32x{LANES}")
+floats_type = types.CPointer(types.float32)
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, VECTOR)
+
+
+def instruction(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make `emit(builder, *values)`, which writes LLVM, callable from kernels with this signature."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+            given = zip(cgutils.unpack_tuple(builder, packed[0]), signature.args[0], parameters, strict=True)
+            return emit(builder, *(context.cast(builder, *argument) for argument in given))
+
+        def resolve(context: Any, *arguments: Any) -> Any:
+            return result(types.StarArgTuple.from_types(arguments)), generate
+
+        return intrinsic(resolve)
+
+    return define
+
+
+def emit_call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
+def emit_load(builder: Any, pointer: Any) -> Any:
+    return builder.load(builder.bitcast(pointer, VECTOR.as_pointer()), align=4)
+
+
+def emit_store(builder: Any, pointer: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(pointer, VECTOR.as_pointer()), align=4)
+
+
+def emit_shuffle(builder: Any, left: Any, right: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(INT32, LANES), lanes))
+
+
+def emit_splat(builder: Any, scalar: Any) -> Any:
+    first_lane = builder.insert_element(VECTOR(None), scalar, INT32(0))
+    return emit_shuffle(builder, first_lane, first_lane, [0] * LANES)
+
+
+def emit_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    return emit_call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, left, right, addend)
+
+
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    """Ask for a line in the second-level cache. Any address is safe."""
+    read, second_level, data = INT32(0), INT32(2), INT32(1)
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, data)
+
+
+load = instruction(vector_type, floats_type)(emit_load)
+store = instruction(types.void, floats_type, vector_type)(emit_store)
+splat = instruction(vector_type, types.float32)(emit_splat)
+multiply_add = instruction(vector_type, vector_type, vector_type, vector_type)(emit_multiply_add)
+
+
+@instruction(vector_type, vector_type, vector_type, vector_type, vector_type)
+def where_above(builder: Any, value: Any, bound: Any, chosen: Any, otherwise: Any) -> Any:
+    """`chosen` in lanes where `value` exceeds `bound` or is NaN. PyTorch's ReLU and max pool choose the same way."""
+    above = builder.or_(builder.fcmp_ordered(">", value, bound), builder.fcmp_unordered("uno", value, value))
+    return builder.select(above, chosen, otherwise)
+
+
+@instruction(floats_type, types.int64)
+def floats_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, ir.FloatType().as_pointer())
+
+
+@instruction(types.int64, types.CPointer(types.int64), types.int64)
+def take_ticket(builder: Any, counters: Any, index: Any) -> Any:
+    """Add one to a counter that threads share, and return its earlier value."""
+    return builder.atomic_rmw("add", builder.gep(counters, [index]), INT64(1), "monotonic")
+
+
+@instruction(types.void, types.int64, types.int64, types.int64, floats_type)
+def call_kernel(builder: Any, address: Any, job: Any, task: Any, scratch: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [INT64, INT64, scratch.type])
+    builder.call(builder.inttoptr(address, kind.as_pointer()), [job, task, scratch])
+
+
+def _define_operator(symbol: Any, left_type: Any, right_type: Any, emit: Callable[..., Any]) -> None:
+    apply = instruction(left_type, left_type, right_type)(emit)
+
+    @overload(symbol)
+    def choose(left, right):  # type: ignore[no-untyped-def]  # Numba wants the same annotations as on the lambda
+        return (lambda left, right: apply(left, right)) if (left, right) == (left_type, right_type) else None
+
+
+_define_operator(operator.add, vector_type, vector_type, ir.IRBuilder.fadd)
+_define_operator(operator.sub, vector_type, vector_type, ir.IRBuilder.fsub)
+_define_operator(operator.mul, vector_type, vector_type, ir.IRBuilder.fmul)
+_define_operator(operator.add, floats_type, types.int64, lambda builder, start, offset: builder.gep(start, [offset]))

@@ -1,0 +1,72 @@
+"""Run a kernel's tasks on PyTorch's own threads.
+
+A second pool would fight PyTorch's for the cores, since idle OpenMP threads spin. Threads claim tasks as they come
+free, and no task's result depends on which thread ran it.
+"""
+
+import ctypes
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import torch
+from numba import types
+
+from plainnet.engine.cpu.jit import compile_function
+from plainnet.engine.cpu.memory import Workspace
+from plainnet.engine.cpu.simd import call_kernel, floats_at, take_ticket
+
+_NEXT_TASK, _NEXT_WORKER, _TASKS, _KERNEL, _JOB, _SCRATCH, _SCRATCH_SIZE = range(7)
+
+
+def _work(team: Any) -> None:
+    scratch = floats_at(team[_SCRATCH]) + take_ticket(team, _NEXT_WORKER) * team[_SCRATCH_SIZE]
+    task = take_ticket(team, _NEXT_TASK)
+    while task < team[_TASKS]:
+        call_kernel(team[_KERNEL], team[_JOB], task, scratch)
+        task = take_ticket(team, _NEXT_TASK)
+
+
+_worker = compile_function(_work, types.void(types.CPointer(types.int64)))
+
+
+@cache
+def _openmp_parallel() -> Any:
+    """The entry point of the OpenMP library that PyTorch links, or None where it has no such symbol."""
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel is not None:
+        parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return parallel
+
+
+def _words(job: tuple[Any, ...]) -> Iterator[int]:
+    for field in job:
+        if isinstance(field, int):
+            yield field
+        elif isinstance(field, tuple):
+            yield from _words(field)
+        else:
+            yield 0 if field is None else field.data_ptr()
+
+
+def _pack(job: tuple[Any, ...]) -> ctypes.Array[ctypes.c_int64]:
+    words = list(_words(job))
+    return (ctypes.c_int64 * len(words))(*words)
+
+
+def run(kernel: Any, job: tuple[Any, ...], tasks: int, workspace: Workspace, scratch_size: int = 0) -> None:
+    """Call `kernel` for tasks 0 to `tasks` - 1. Each thread gets `scratch_size` floats of its own."""
+    threads = torch.get_num_threads() if tasks > 1 else 1  # the whole team: OpenMP ends threads that are left out
+    scratch = workspace.empty(threads, scratch_size) if scratch_size else None
+    packed_job = _pack(job)
+    team = _pack((0, 0, tasks, kernel.address, ctypes.addressof(packed_job), scratch, scratch_size))
+    if threads == 1:
+        _worker.ctypes(team)
+    elif parallel := _openmp_parallel():
+        parallel(_worker.address, team, threads, 0)
+    else:
+        with ThreadPoolExecutor(threads - 1) as pool:
+            for _ in range(threads - 1):
+                pool.submit(_worker.ctypes, team)
+            _worker.ctypes(team)

@@ -1,0 +1,150 @@
+"""Find what the kernels can run. A layer is known by the code that calling it would run, never by its name."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOK_TABLES = (*_HOOKS, "_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+
+
+@dataclass(frozen=True)
+class Block:
+    """A 3x3 convolution, then optionally batch norm, ReLU and a 2x2 max pool."""
+
+    weight: Tensor
+    bias: Tensor | None
+    padding: int
+    norm: nn.BatchNorm2d | None = None
+    relu: nn.ReLU | None = None
+    pool: bool = False
+
+    def convolved_shape(self, shape: Sequence[int]) -> tuple[int, int, int, int]:
+        images, _, height, width = shape
+        return images, len(self.weight), height + 2 * self.padding - 2, width + 2 * self.padding - 2
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(getattr(module, table) or getattr(nn.modules.module, f"_global{table}") for table in _HOOKS)
+
+
+def acts_as(module: nn.Module, stock: type[nn.Module]) -> bool:
+    """Whether calling `module` runs the code of `stock` and nothing else, so that no one can see it being skipped."""
+    methods = ("__call__", "forward", "_conv_forward", "_check_input_dim")
+    return (
+        all(getattr(type(module), name, None) is getattr(stock, name, None) for name in methods)
+        and vars(module).keys().isdisjoint(methods)
+        and "parametrizations" not in module._modules
+        and not has_hooks(module)
+    )
+
+
+def does_nothing(module: nn.Module) -> bool:
+    return acts_as(module, nn.Identity) or (
+        not module.training and (acts_as(module, nn.Dropout) or acts_as(module, nn.Dropout2d))
+    )
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether this is ordinary float32 memory on the CPU."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.dtype is torch.float32
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and torch._C._has_storage(tensor)
+    )
+
+
+def pytorch_is_watching() -> bool:
+    """Whether PyTorch has to see each operation: to cast it, record it, replay it or differentiate it forwards."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.is_autocast_enabled("cpu")
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        or forward_ad._current_level >= 0
+    )
+
+
+def _is_square(value: Any, side: int) -> bool:
+    return tuple(value) in ((side,), (side, side)) if isinstance(value, tuple | list) else value == side
+
+
+def _fits(tensor: Tensor | None, channels: int) -> bool:
+    return tensor is None or (is_plain(tensor) and tensor.shape == (channels,))
+
+
+def match_convolution(
+    shape: Sequence[int],
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Block | None:
+    """The block for `torch.conv2d` on an input of `shape`. Anything doubtful is left to PyTorch and its errors."""
+    if isinstance(padding, str):
+        padding = {"valid": 0, "same": 1}.get(padding)
+    border = next((size for size in range(3) if _is_square(padding, size)), None)
+    if border is None or groups != 1 or not (_is_square(stride, 1) and _is_square(dilation, 1)):
+        return None
+    if len(shape) != 4 or not is_plain(weight) or weight.shape[1:] != (shape[1], 3, 3) or not _fits(bias, len(weight)):
+        return None
+    block = Block(weight, bias, border)
+    return block if min(*shape, *block.convolved_shape(shape)) > 0 else None
+
+
+def _is_norm(module: Any, shape: Sequence[int]) -> bool:
+    images, channels, height, width = shape
+    if not acts_as(module, nn.BatchNorm2d) or module.eps <= 0:
+        return False
+    tensors = (module.weight, module.bias, module.running_mean, module.running_var)
+    return (
+        all(_fits(tensor, channels) for tensor in tensors)
+        and (module.running_mean is None) == (module.running_var is None)
+        and (images * height * width > 1 or not uses_batch_statistics(module))
+    )
+
+
+def uses_batch_statistics(norm: nn.BatchNorm2d | None) -> bool:
+    return norm is not None and (norm.training or norm.running_mean is None)
+
+
+def _is_pool(module: Any, shape: Sequence[int]) -> bool:
+    return (
+        acts_as(module, nn.MaxPool2d)
+        and all(map(_is_square, (module.kernel_size, module.stride, module.padding, module.dilation), (2, 2, 0, 1)))
+        and not module.return_indices
+        and all(side >= 2 and not (module.ceil_mode and side % 2) for side in shape[2:])
+    )
+
+
+def match_block(layers: Sequence[Any], shape: Sequence[int]) -> tuple[Block, int] | None:
+    """The longest block at the start of `layers`, and how many of them it covers."""
+    conv = layers[0]
+    if not acts_as(conv, nn.Conv2d) or conv.padding_mode != "zeros":
+        return None
+    block = match_convolution(shape, conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+    if block is None:
+        return None
+    shape, covered = block.convolved_shape(shape), 1
+    for layer in layers[1:4]:
+        if covered == 1 and _is_norm(layer, shape):
+            block = replace(block, norm=layer)
+        elif block.relu is None and acts_as(layer, nn.ReLU):  # it commutes with the pool, so either may come first
+            block = replace(block, relu=layer)
+        elif not block.pool and _is_pool(layer, shape):
+            block = replace(block, pool=True)
+        else:
+            break
+        covered += 1
+    return block, covered

@@ -1,0 +1,45 @@
+"""Work out the strides that PyTorch would have given a block's output."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from plainnet.engine.patterns import Block
+
+
+class Layout(NamedTuple):
+    """Of a tensor (images, channels, height, width)."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+
+
+def dense(shape: Sequence[int], channels_last: bool) -> Layout:
+    _, channels, height, width = shape
+    inner = (1, width * channels, channels) if channels_last else (height * width, width, 1)
+    return Layout(shape, (channels * height * width, *inner))
+
+
+def looks_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """PyTorch's guess, in which a tensor that could be either is channels-first."""
+    least = strides[1]
+    for axis in (1, 3, 2, 0):
+        if not 0 < least <= strides[axis] or (axis == 0 and least == strides[1]):
+            return False
+        least = strides[axis] * shape[axis]
+    return True
+
+
+def convolves_channels_last(block: Block, source: Layout) -> bool:
+    return looks_channels_last(*source) or looks_channels_last(block.weight.shape, block.weight.stride())
+
+
+def layout_after(block: Block, source: Layout) -> Layout:
+    images, channels, height, width = shape = block.convolved_shape(source.shape)
+    layout = dense(shape, convolves_channels_last(block, source))
+    # Where both orders are the same memory, layers that copy their input come back channels-first.
+    copies = block.relu is not None and not block.relu.inplace
+    if (block.norm is not None or copies) and (channels == 1 or height * width == 1):
+        layout = dense(shape, False)
+    if block.pool:
+        layout = dense((images, channels, height // 2, width // 2), looks_channels_last(*layout))
+    return layout

@@ -1,0 +1,127 @@
+"""A module's twin: another object on the very same attributes, whose calls go through the engine.
+
+Sharing one `__dict__` is what keeps parameters, buffers, hooks and training mode the same on both sides, whatever
+is edited later. Containers reached through a twin are twins too; single layers are the original's own.
+"""
+
+from collections.abc import Iterable, Iterator, MutableMapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from plainnet.engine.executor import Executor
+from plainnet.engine.patterns import acts_as, does_nothing, has_hooks
+
+
+class _Children(MutableMapping[str, Any]):
+    """The original's table of children, with each container replaced by its twin."""
+
+    def __init__(self, original: nn.Module, executor: Executor) -> None:
+        self.original, self.executor = original, executor
+        self._twins: dict[str, nn.Module] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        child = self.original._modules[name]
+        if child is None or isinstance(child, Twin) or not child._modules:
+            return child
+        if name not in self._twins or original_of(self._twins[name]) is not child:
+            self._twins[name] = make_twin(child, self.executor)
+        return self._twins[name]
+
+    def __setitem__(self, name: str, child: Any) -> None:
+        self.original._modules[name] = self.unwrap(child)
+
+    def __delitem__(self, name: str) -> None:
+        del self.original._modules[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.original._modules)
+
+    def __len__(self) -> int:
+        return len(self.original._modules)
+
+    def unwrap(self, value: Any) -> Any:
+        """Undo this table's own wrapping, so that rearranging children never puts a twin inside the original."""
+        return original_of(value) if isinstance(value, Twin) and value._modules.executor is self.executor else value
+
+
+class Twin:
+    """Mixed into the class of the original."""
+
+    _twin_children: _Children  # a slot, since the __dict__ is the original's
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Code such as Sequential's slicing builds `type(self)(...)`. That gives the ordinary class."""
+        return cls.original_class(*args, **kwargs)  # type: ignore[attr-defined]
+
+    @property
+    def _modules(self) -> _Children:
+        return self._twin_children
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.__dict__["_modules"]:
+            return self._twin_children[name]
+        return super().__getattr__(name)  # type: ignore[misc]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_modules":
+            value = {key: self._twin_children.unwrap(child) for key, child in value.items()}
+        setattr(self._twin_children.original, name, self._twin_children.unwrap(value))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        original = self._twin_children.original
+        if torch.compiler.is_compiling():
+            return original(*args, **kwargs)
+        # Hooks are handed the module that was called, and theirs is the original.
+        call = original if has_hooks(original) else super().__call__  # type: ignore[misc]
+        return self._twin_children.executor.call(call, *args, **kwargs)
+
+    def train(self, mode: bool = True) -> Any:
+        self._twin_children.original.train(mode and not self._twin_children.executor.frozen)
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return make_twin, (self._twin_children.original, self._twin_children.executor)
+
+
+class _FusingSequential(nn.Sequential):
+    _twin_children: _Children
+
+    def forward(self, input: Any) -> Any:
+        return self._twin_children.executor.run_layers(list(_flatten(self, self._twin_children)), input)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return make_twin(self._twin_children.original[index], self._twin_children.executor)  # type: ignore[index]
+        return super().__getitem__(index)
+
+
+def _flatten(layers: Iterable[Any], children: _Children) -> Iterator[nn.Module]:
+    for layer in layers:
+        if acts_as(children.unwrap(layer), nn.Sequential):
+            yield from _flatten(layer, children)
+        elif not does_nothing(layer):
+            yield layer
+
+
+@cache
+def _twin_class(original_class: type) -> type:
+    bases: tuple[type, ...] = (Twin, original_class)
+    if issubclass(original_class, nn.Sequential):  # last, so that a subclass reaches it through super().forward
+        bases = (Twin, _FusingSequential) if original_class is nn.Sequential else (*bases, _FusingSequential)
+    return type(original_class.__name__, bases, {"__slots__": ("_twin_children",), "original_class": original_class})
+
+
+def make_twin(original: nn.Module, executor: Executor) -> nn.Module:
+    if isinstance(original, torch.jit.ScriptModule):  # its state and its code are outside Python
+        return original
+    twin: nn.Module = object.__new__(_twin_class(type(original)))
+    object.__setattr__(twin, "__dict__", original.__dict__)
+    object.__setattr__(twin, "_twin_children", _Children(original, executor))
+    return twin
+
+
+def original_of(module: Any) -> nn.Module:
+    return module._twin_children.original if isinstance(module, Twin) else module
