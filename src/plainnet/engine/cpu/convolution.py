@@ -59,8 +59,9 @@ def _plan(shape: torch.Size, inputs: int, outputs: int, padding: int, workers: i
         patch_step=block * patch_row + LANES,
         filter_step=inputs * PANEL + LANES,
         product_step=block * PANEL + LANES,
-        blocks_per_task=_ceil_divide(blocks, parts) if by_filters or summing else 1,
+        blocks_per_task=_ceil_divide(blocks, parts),
         panels_per_task=1 if by_filters else panels,
+        prefetch_maps=not by_filters,
         zeros=unchanged(max(channels, PANEL)).centre,
     )
     return plan, by_filters

@@ -20,8 +20,8 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor 
 
 
 def helper(function: Function) -> Function:
-    """A function that only kernels call."""
-    return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+    """A function that only kernels call. It becomes part of them, so fresh and cached kernels are the same code."""
+    return numba.njit(function, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
 
 def numba_type(annotation: Any) -> Any:

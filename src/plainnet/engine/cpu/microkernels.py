@@ -1,6 +1,7 @@
 """The three loops that must stay in registers, unrolled as LLVM: transform, multiply and transpose."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import combinations, product
 from typing import Any, NamedTuple
 
@@ -53,6 +54,24 @@ def _cases(builder: Any, value: Any, cases: Sequence[int]) -> Iterator[int]:
         yield case
         builder.branch(done)
     builder.position_at_end(done)
+
+
+@contextmanager
+def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
+    """A loop of at least one turn that LLVM leaves rolled. Unrolled, these bodies run out of registers."""
+    before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(INT64)
+    index.add_incoming(INT64(0), before)
+    yield index
+    following = builder.add(index, INT64(1))
+    index.add_incoming(following, builder.block)
+    hint = builder.module.add_metadata(["llvm.loop.unroll.disable"])
+    loop = builder.module.add_metadata([f"loop {len(builder.module.metadata)}"])
+    loop.operands = (loop, hint)  # LLVM knows a loop's metadata by this reference to itself
+    builder.cbranch(builder.icmp_signed("<", following, count), body, after).set_metadata("llvm.loop", loop)
+    builder.position_at_end(after)
 
 
 def _advance(builder: Any, pointer: Any, count: Any, step: Any) -> Any:
@@ -109,14 +128,14 @@ def transform(matrix_of: Callable[[Scheme], np.ndarray], source_type: type) -> A
         for index in _cases(builder, scheme, range(len(SCHEMES))):
             matrix = matrix_of(SCHEMES[index])
             side = range(matrix.shape[1])
-            with cgutils.for_range(builder, count) as loop:
+            with _rolled_loop(builder, count) as nth:
                 columns = []
                 for j in side:
-                    column = [simd.emit_load(builder, source_cell(builder, source, i, j, loop.index)) for i in side]
+                    column = [simd.emit_load(builder, source_cell(builder, source, i, j, nth)) for i in side]
                     columns.append(_apply(builder, matrix, column))
                 for i, row in enumerate(zip(*columns, strict=True)):
                     for j, value in enumerate(_apply(builder, matrix, row)):
-                        simd.emit_store(builder, _grid_cell(builder, target, i, j, loop.index), value)
+                        simd.emit_store(builder, _grid_cell(builder, target, i, j, nth), value)
 
     return sandwich
 
@@ -138,13 +157,13 @@ def multiply_tile(
         for vector_count in _cases(builder, vectors, range(1, VECTORS + 1)):
             cells = list(product(range(row_count), range(vector_count)))
             sums = {cell: cgutils.alloca_once_value(builder, VECTOR(None)) for cell in cells}
-            with cgutils.for_range(builder, depth) as term:
+            with _rolled_loop(builder, depth) as term:
                 for stream in upcoming:
                     start, step = cgutils.unpack_tuple(builder, stream)
-                    simd.emit_prefetch(builder, _advance(builder, start, term.index, step))
-                line = _advance(builder, right, term.index, INT64(PANEL))
+                    simd.emit_prefetch(builder, _advance(builder, start, term, step))
+                line = _advance(builder, right, term, INT64(PANEL))
                 factors = [simd.emit_load(builder, builder.gep(line, [INT64(v * LANES)])) for v in range(vector_count)]
-                column = _advance(builder, left_start, term.index, left_step)
+                column = _advance(builder, left_start, term, left_step)
                 for row in range(row_count):
                     scalar = simd.emit_splat(builder, builder.load(_advance(builder, column, row, row_step)))
                     for v, factor in enumerate(factors):

@@ -85,6 +85,7 @@ def emit_prefetch(builder: Any, pointer: Any) -> None:
 
 load = instruction(vector_type, floats_type)(emit_load)
 store = instruction(types.void, floats_type, vector_type)(emit_store)
+prefetch = instruction(types.void, floats_type)(emit_prefetch)
 splat = instruction(vector_type, types.float32)(emit_splat)
 multiply_add = instruction(vector_type, vector_type, vector_type, vector_type)(emit_multiply_add)
 

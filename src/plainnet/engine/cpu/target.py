@@ -16,3 +16,5 @@ else:
 
 PANEL = VECTORS * LANES
 """Output channels that one matrix product covers."""
+CACHE_LINE = 16
+"""In floats."""

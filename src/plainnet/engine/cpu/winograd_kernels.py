@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from plainnet.engine.cpu.jit import helper, kernel
 from plainnet.engine.cpu.microkernels import Grid, Stream, Window, multiply_tile, transform, transpose
 from plainnet.engine.cpu.pointwise_kernels import Finish, Maps, finish_pixel, pixel
-from plainnet.engine.cpu.simd import Floats, load, store
-from plainnet.engine.cpu.target import LANES, PANEL, ROWS
+from plainnet.engine.cpu.simd import Floats, load, prefetch, store
+from plainnet.engine.cpu.target import CACHE_LINE, LANES, PANEL, ROWS
 
 transform_input = transform(lambda scheme: scheme.input, Window)
 transform_filter = transform(lambda scheme: scheme.filter, Grid)
@@ -53,6 +53,7 @@ class Plan(NamedTuple):
     product_step: int
     blocks_per_task: int
     panels_per_task: int
+    prefetch_maps: int
     zeros: Floats
 
 
@@ -140,19 +141,45 @@ def transform_panel(plan: Plan, weights: Weights, backward: int, panel: int, fil
 
 
 @helper
+def next_block(plan: Plan, maps: Maps, block: int, panel: int) -> tuple[Floats, int]:
+    """The start and length of this panel's share of the memory that the next block of tiles will reach in `maps`.
+
+    Tiles move through a map at an even rate, at most a patch's height ahead of the proportional place.
+    """
+    row = maps.width * maps.channels
+    length = plan.block * maps.height * row // (plan.down * plan.across * plan.panels_per_task)
+    ahead = min(plan.points, maps.height) * row
+    start = maps.data + (((block + 1) * plan.panels_per_task + panel) * length + ahead)
+    return start, length if plan.prefetch_maps else 0
+
+
+@helper
 def multiply(
-    plan: Plan, shape: tuple[int, int, int], left: Grid, right: Stream, out: Stream, add: bool, upcoming: Stream
+    plan: Plan,
+    shape: tuple[int, int, int],
+    left: Grid,
+    right: Stream,
+    out: Stream,
+    add: bool,
+    upcoming: Stream,
+    errands: tuple[tuple[Floats, int], ...],
 ) -> None:
     """out = left @ right at every position, for `shape` = (rows, depth, width). Each `step` is a position's.
 
-    The next position's operands are prefetched at the pace that just covers them.
+    The transforms would wait on memory, which is idle here. So the next position of `left` and `upcoming` is
+    prefetched, and the `errands` too, each at the pace that just covers it.
     """
     rows, depth, width = shape
-    terms = -(-rows // ROWS) * depth
-    left_pace, right_pace = min(16, -(-left.step // terms)), min(16, -(-upcoming.step // terms))
-    for position in range(plan.points * plan.points):
-        for row in range(0, rows, ROWS):
-            done = row // ROWS * depth
+    strips = -(-rows // ROWS)
+    left_pace = min(CACHE_LINE, -(-left.step // (strips * depth)))
+    upcoming_pace = min(CACHE_LINE, -(-upcoming.step // (strips * depth)))
+    for position in range(plan.points**2):
+        for strip in range(strips):
+            for start, length in errands:
+                portion = length // (plan.points**2 * strips) + 1
+                for offset in range(0, portion, CACHE_LINE):
+                    prefetch(start + ((position * strips + strip) * portion + offset))
+            row, done = strip * ROWS, strip * depth
             multiply_tile(
                 min(ROWS, rows - row),
                 width // LANES,
@@ -163,7 +190,7 @@ def multiply(
                 out.start + (position * out.step + row * PANEL),
                 add,
                 Stream(left.start + ((position + 1) * left.step + done * left_pace), left_pace),
-                Stream(upcoming.start + ((position + 1) * upcoming.step + done * right_pace), right_pace),
+                Stream(upcoming.start + ((position + 1) * upcoming.step + done * upcoming_pace), upcoming_pace),
             )
 
 
@@ -246,7 +273,8 @@ def convolve(jobs: Any, task: int, scratch: Floats) -> None:
             start = layer.filters + panel * plan.points**2 * plan.filter_step if job.filters_ready else own
             left, filters = Grid(patches, plan.patch_row, 1, plan.patch_step), Stream(start, plan.filter_step)
             shape = (count, plan.inputs, panel_width(plan, panel))
-            multiply(plan, shape, left, filters, Stream(products, plan.product_step), False, filters)
+            errands = (next_block(plan, job.source.x, block, panel), next_block(plan, job.y, block, panel))
+            multiply(plan, shape, left, filters, Stream(products, plan.product_step), False, filters, errands)
             for index in range(count):
                 finish_tile(job, first + index, panel, products + index * PANEL, scratch)
 
@@ -301,7 +329,8 @@ def correlate(jobs: Any, task: int, scratch: Floats) -> None:
             start = own if job.patches_ready else job.result.sums + (part * len(panels) + panel) * panel_size
             left, sums = Grid(patches, 1, plan.patch_row, plan.patch_step), Stream(start, plan.filter_step)
             right = Stream(gradients, plan.product_step)
-            multiply(plan, (plan.inputs, count, width), left, right, sums, block > blocks.start, sums)
+            errands = (next_block(plan, job.source.x, block, panel), next_block(plan, job.dz, block, panel))
+            multiply(plan, (plan.inputs, count, width), left, right, sums, block > blocks.start, sums, errands)
     if job.patches_ready:
         restore_panel(plan, own, panels.start, job.result.gradient, scratch)
 
