@@ -1,10 +1,14 @@
-"""The one exception that a user's mistake raises."""
+"""What a user's mistake raises."""
 
 from collections.abc import Collection
 
 
 class PlainnetError(ValueError):
     """A problem that the user can fix. The message names the cause and the cure."""
+
+
+class NotFiniteError(PlainnetError):
+    """A network has produced NaN or infinity."""
 
 
 def check_choice(setting: str, value: object, choices: Collection[str]) -> None:

@@ -79,5 +79,7 @@ def unfinish_maps(
     job, tasks = _job(z, dy, finish)
     dz = workspace.empty(*z.shape)
     slope, offset = slope_and_offset or (None, None)
-    threads.run(kernels.unfinish_maps, kernels.UnfinishJob(job, maps(dz), slope is not None, slope, offset), tasks, workspace)
+    threads.run(
+        kernels.unfinish_maps, kernels.UnfinishJob(job, maps(dz), slope is not None, slope, offset), tasks, workspace
+    )
     return dz

@@ -1,0 +1,81 @@
+"""Facts about the data sets that plainnet knows by name."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Download:
+    url: str
+    """The folder that holds the files."""
+    files: dict[str, str]
+    """The publisher's checksum for each file."""
+
+
+_IDX_FILES = [f"{split}-{kind}-ubyte.gz" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
+
+
+def _idx_checksums(*md5: str) -> dict[str, str]:
+    return {file: f"md5:{checksum}" for file, checksum in zip(_IDX_FILES, md5, strict=True)}
+
+
+DOWNLOADS = {
+    "cifar10": Download(
+        "https://www.cs.toronto.edu/~kriz/", {"cifar-10-binary.tar.gz": "md5:c32a1d4ab5d03f1284b67883e8d87530"}
+    ),
+    "cifar100": Download(
+        "https://www.cs.toronto.edu/~kriz/", {"cifar-100-binary.tar.gz": "md5:03b5dce01913d631647c71ecec9e9cb8"}
+    ),
+    "mnist": Download(
+        "https://ossci-datasets.s3.amazonaws.com/mnist/",
+        _idx_checksums(
+            "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+            "d53e105ee54ea40749a09fcbcd1e9432",
+            "9fb629c4189551a2d022fa330f9573f3",
+            "ec29112dd5afa0611ce80d1b7f02629c",
+        ),
+    ),
+    "fashion-mnist": Download(
+        "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
+        _idx_checksums(
+            "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+            "25c81989df183df01b3e8a0aad5dffbe",
+            "bef4ecab320f06d8554ea6380940ec79",
+            "bb300cfdad3c16e7a12a480ee83cd310",
+        ),
+    ),
+}
+NAMES = ("digits", *DOWNLOADS)
+
+CIFAR10_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+FASHION_CLASSES = (
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+)
+_SOME_CIFAR100_CLASSES = ("aquarium_fish", "lawn_mower", "maple_tree", "pickup_truck", "sweet_pepper", "willow_tree")
+
+# IDX files carry no class names, and Fashion-MNIST's are named like MNIST's. These are the SHA-256 of its labels.
+FASHION_LABEL_DIGESTS = (
+    "657fbd221bfc9f4198cc14b5619cc33ec57c58dd0e47af4d99d6650759e869a7",
+    "3d0e6c6ea990b53b6f8f500a41cac93881d981b315f84578b7d915342ade01e9",
+)
+
+
+def _letters(classes: Sequence[str]) -> set[str]:
+    return {re.sub(r"[\W_]", "", name.lower()) for name in classes}
+
+
+def mirroring_is_harmless(classes: Sequence[str]) -> bool:
+    """True only for CIFAR and Fashion-MNIST. A mirrored digit, letter or X-ray is another thing."""
+    names = _letters(classes)
+    is_cifar100 = len(names) == 100 and names >= _letters(_SOME_CIFAR100_CLASSES)
+    return is_cifar100 or names in (_letters(CIFAR10_CLASSES), _letters(FASHION_CLASSES))

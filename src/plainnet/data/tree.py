@@ -1,0 +1,98 @@
+"""The files of a folder or an archive, behind one interface. Archives are read in memory and never unpacked."""
+
+import lzma
+import os
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from plainnet.data.images import Encoded
+from plainnet.errors import PlainnetError
+
+File = Path | Encoded
+Tree = dict[PurePosixPath, File]
+"""Files by their relative path, in sorted order."""
+
+LARGEST_UNPACKED = 4 << 30
+DECOMPRESSION_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
+
+
+def read_tree(path: Path) -> Tree:
+    if path.is_dir():
+        files: Tree = {PurePosixPath(file.relative_to(path).as_posix()): file for file in walk(path)}
+    elif path.suffix.lower() == ".parquet":
+        files = {PurePosixPath(path.name): path}
+    else:
+        files = _read_archive(path)
+    return dict(sorted(files.items(), key=lambda item: item[0].parts))
+
+
+def content_of(file: File) -> bytes:
+    return file.read_bytes() if isinstance(file, Path) else file.content
+
+
+def name_of(file: File) -> str:
+    return str(file) if isinstance(file, Path) else file.name
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Every visible file below `folder`, in order. Links are followed unless they lead back up."""
+    if (real := folder.resolve()) in ancestors:
+        return
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if _is_clutter(entry.name):
+            continue
+        if entry.is_dir():
+            yield from walk(folder / entry.name, ancestors | {real})
+        elif entry.is_file() or entry.is_symlink():  # a broken link is named when it is read
+            yield folder / entry.name
+
+
+def check_unpacked_size(name: object, size: int) -> None:
+    if size > LARGEST_UNPACKED:
+        raise PlainnetError(f"{name} unpacks to more than {LARGEST_UNPACKED >> 30} GiB. Unpack it and give the folder.")
+
+
+def _read_archive(path: Path) -> Tree:
+    read = _zip_members if path.suffix.lower() == ".zip" else _tar_members
+    try:
+        members = {PurePosixPath(name): content for name, content in read(path)}
+    except (*DECOMPRESSION_ERRORS, tarfile.TarError, zipfile.BadZipFile, RuntimeError) as error:
+        reason = str(error).splitlines()[0].rstrip(":")
+        raise PlainnetError(
+            f"{path} is damaged, or is not a zip or tar archive ({reason}). Get a fresh copy."
+        ) from error
+    return {
+        name: Encoded(f"{path}/{name}", content)
+        for name, content in members.items()
+        if not any(map(_is_clutter, name.parts))
+    }
+
+
+def _zip_members(path: Path) -> Iterator[tuple[str, bytes]]:
+    with zipfile.ZipFile(path) as archive:
+        members = [member for member in archive.infolist() if not member.is_dir()]
+        check_unpacked_size(path, sum(member.file_size for member in members))
+        for member in members:
+            yield member.filename.replace("\\", "/"), archive.read(member)
+
+
+def _tar_members(path: Path) -> Iterator[tuple[str, bytes]]:
+    with tarfile.open(path) as archive:
+        size = 0
+        for member in archive:
+            if member.isfile() or member.islnk():
+                size += archive.getmember(member.linkname).size if member.islnk() else member.size
+                check_unpacked_size(path, size)
+                yield member.name, archive.extractfile(member).read()  # type: ignore[union-attr]
+        # tarfile takes a cut or a damaged header for the end, and stops short of the compressor's checksum.
+        archive.fileobj.seek(archive.offset)
+        ending = archive.fileobj.read(1 << 24)
+        if len(ending) < tarfile.BLOCKSIZE or any(ending[: tarfile.BLOCKSIZE]):
+            raise tarfile.ReadError("it ends early")

@@ -1,0 +1,49 @@
+"""The device, precision and thread count that a job runs with."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import joblib
+import torch
+
+from plainnet.engine import PRECISIONS
+from plainnet.errors import PlainnetError, check_choice
+
+MOST_THREADS = 1024
+
+
+def choose_device(name: str) -> torch.device:
+    """`auto` is the accelerator if there is one."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto":
+        return accelerator or torch.device("cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise PlainnetError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, mps.") from None
+    present = accelerator and device.type == accelerator.type and (device.index or 0) < torch.accelerator.device_count()
+    if device.type != "cpu" and not present:
+        raise PlainnetError(f"PyTorch finds no {name} device on this machine. Use --device cpu.")
+    return device
+
+
+def choose_threads(threads: int | None) -> int:
+    """By default PyTorch's count, held to the cores that affinity and any container quota allow."""
+    if threads is not None and not 1 <= threads <= MOST_THREADS:
+        raise PlainnetError(f"threads must be between 1 and {MOST_THREADS}, not {threads}.")
+    return threads or min(torch.get_num_threads(), int(joblib.cpu_count()))
+
+
+@contextmanager
+def computing(precision: str, threads: int | None) -> Iterator[None]:
+    """Set PyTorch's global state for one job, and put it back afterwards."""
+    check_choice("precision", precision, PRECISIONS)
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    earlier_threads, earlier_arithmetic = torch.get_num_threads(), convolutions.fp32_precision
+    torch.set_num_threads(choose_threads(threads))
+    convolutions.fp32_precision = "ieee" if precision == "exact" else "tf32"
+    try:
+        yield
+    finally:
+        torch.set_num_threads(earlier_threads)
+        convolutions.fp32_precision = earlier_arithmetic

@@ -1,0 +1,66 @@
+"""Progress on stderr: a live bar on a terminal, plain lines anywhere else."""
+
+import sys
+import time
+import unicodedata
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_SECONDS_BETWEEN_PLAIN_LINES = 30
+_quiet = ContextVar("quiet", default=False)
+
+
+def printable(text: object) -> str:
+    """Users' text with its control characters spelt out, so that a name cannot drive the terminal."""
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in str(text))
+
+
+def say(message: str) -> None:
+    if not _quiet.get():
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def silenced(quiet: bool) -> Iterator[None]:
+    token = _quiet.set(quiet or _quiet.get())
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+@contextmanager
+def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Yields `advance(amount)`."""
+    if _quiet.get() or not sys.stderr.isatty():
+        yield _PlainProgress(label, total, done).advance
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (label, bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeRemainingColumn(), "left")
+    with bars.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:
+        task = bar.add_task(label, total=total, completed=done)
+        yield lambda amount: bar.advance(task, amount)
+
+
+class _PlainProgress:
+    def __init__(self, label: str, total: int, done: int) -> None:
+        self.label, self.total, self.done, self.done_before = label, total, done, done
+        self.started = self.last_line = time.monotonic()
+
+    def advance(self, amount: int) -> None:
+        self.done += amount
+        now = time.monotonic()
+        if now - self.last_line >= _SECONDS_BETWEEN_PLAIN_LINES and self.done_before < self.done < self.total:
+            left = (now - self.started) * (self.total - self.done) / (self.done - self.done_before)
+            say(f"{self.label}: {self.done / self.total:.0%}, {duration(left)} left")
+            self.last_line = now

@@ -1,0 +1,133 @@
+"""The files of a run. Each is replaced whole, and the checkpoint alone says how far the run has got."""
+
+import csv
+import io
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+
+import filelock
+import numpy as np
+from torch import Tensor
+
+from plainnet.errors import PlainnetError
+from plainnet.files import PARTIAL_SUFFIX, write_file
+from plainnet.model.file import MODEL_FILE, Record, dump_record, parse_record, read_tensors, write_tensors
+from plainnet.training.loop import Epoch
+from plainnet.training.settings import Settings
+
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class _Splits:
+    rows: dict[str, list[int]]
+
+
+@dataclass(frozen=True)
+class _Progress:
+    history: list[Epoch]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    split: str
+    images: int
+    top1: float
+    top5: float
+    temperature: float
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings_file, self.splits_file = path / "settings.json", path / "splits.json"
+        self.checkpoint_file, self.history_file = path / "checkpoint.safetensors", path / "history.csv"
+        self.model_file, self.result_file = path / MODEL_FILE, path / "result.json"
+
+    @classmethod
+    def first_free(cls, stem: Path) -> "RunFolder":
+        """Make `stem`, or else `stem-2`, and so on."""
+        for number in itertools.count(1):
+            path = stem if number == 1 else stem.with_name(f"{stem.name}-{number}")
+            if _make_folder(path):
+                break
+        return cls(path)
+
+    def check_unused(self) -> None:
+        if self.settings_file.exists():
+            raise PlainnetError(f"{self.path} already holds a run. Choose another --out, or use `plainnet resume`.")
+        if self.path.exists() and (not self.path.is_dir() or any(file.name != _LOCK for file in self.path.iterdir())):
+            raise PlainnetError(f"{self.path} already exists and is not an empty folder. Choose another --out.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Make the folder if need be, and keep other commands from writing to it."""
+        _make_folder(self.path)
+        try:
+            held = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
+        except filelock.Timeout:
+            raise PlainnetError(f"Another command is training in {self.path}. Wait for it, or stop it.") from None
+        except OSError as error:
+            raise PlainnetError(f"Cannot write in {self.path}: {error.strerror}.") from error
+        with held:
+            yield
+
+    def remove_partial_files(self) -> None:
+        for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
+            leftover.unlink()
+
+    def begin(self, settings: Settings, splits: dict[str, np.ndarray]) -> None:
+        write_file(self.splits_file, dump_record(_Splits({name: r.tolist() for name, r in splits.items()})).encode())
+        write_file(self.settings_file, dump_record(settings, indent=2).encode())
+
+    def read_settings(self) -> Settings:
+        if not self.settings_file.exists():
+            raise PlainnetError(f"There is no run at '{self.path}'. Give a folder that `plainnet train` made.")
+        return _read(self.settings_file, Settings)
+
+    def read_splits(self, images: int) -> dict[str, np.ndarray]:
+        splits = {name: np.array(rows) for name, rows in _read(self.splits_file, _Splits).rows.items()}
+        if "train" not in splits or not np.array_equal(np.sort(np.concatenate([*splits.values()])), np.arange(images)):
+            raise PlainnetError(f"{self.splits_file} is damaged: it does not list each image once.")
+        return splits
+
+    def write_checkpoint(self, state: dict[str, Tensor], history: list[Epoch]) -> None:
+        write_tensors(self.checkpoint_file, state, _Progress(history))
+
+    def read_checkpoint(self) -> tuple[dict[str, Tensor], list[Epoch]]:
+        state, progress = read_tensors(self.checkpoint_file, _Progress)
+        return state, progress.history
+
+    def write_history(self, history: list[Epoch]) -> None:
+        text = io.StringIO()
+        table = csv.DictWriter(text, [field.name for field in fields(Epoch)], lineterminator="\n")
+        table.writeheader()
+        table.writerows(map(asdict, history))
+        write_file(self.history_file, text.getvalue().encode())
+
+    def write_result(self, result: Result) -> None:
+        write_file(self.result_file, dump_record(result, indent=2).encode())
+
+    def read_result(self) -> Result:
+        return _read(self.result_file, Result)
+
+
+def _read(path: Path, kind: type[Record]) -> Record:
+    try:
+        return parse_record(path.read_bytes(), kind, path)
+    except OSError as error:
+        raise PlainnetError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _make_folder(path: Path) -> bool:
+    """Whether this call made it."""
+    try:
+        path.mkdir(parents=True)
+    except OSError as error:
+        if isinstance(error, FileExistsError) and path.exists():
+            return False
+        raise PlainnetError(f"Cannot make the folder {path}: {error.strerror}. Choose another --out.") from error
+    return True

@@ -1,0 +1,60 @@
+"""Muon (Jordan et al., 2024): momentum whose update is orthogonalised, so every direction moves as far."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+_A, _B, _C = 3.4445, -4.7750, 2.0315
+_STEPS = 3
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """Push the singular values towards 1 with Newton-Schulz steps X <- (a + b XX^T + c (XX^T)^2) X.
+
+    Every step multiplies X by a polynomial in XX^T, so the steps run on that small square and touch X just twice.
+    """
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalise(matrix.T).T
+    gram = matrix @ matrix.T
+    squared_norm = gram.diagonal().float().sum().clamp(min=1e-30)
+    gram /= squared_norm
+    product = None
+    for step in range(_STEPS):
+        factor = torch.addmm(gram, gram, gram, beta=_B, alpha=_C)
+        factor.diagonal().add_(_A)
+        product = factor * squared_norm.rsqrt() if product is None else factor @ product
+        if step < _STEPS - 1:
+            gram = factor @ gram @ factor
+    return product @ matrix
+
+
+def quickest_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has it. Emulated, it is far slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.bfloat16 if native else torch.float32
+
+
+class Muon(torch.optim.Optimizer):
+    """For filters that batch norm follows: each is rescaled to a fixed norm, in place of weight decay."""
+
+    def __init__(self, filters: Iterable[Tensor], rate: float, momentum: float, dtype: torch.dtype) -> None:
+        super().__init__(filters, {"lr": rate, "momentum": momentum})
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if not self.state[weight]:
+                    self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+                velocity = self.state[weight]["momentum_buffer"]
+                torch.add(weight.grad, velocity, alpha=group["momentum"], out=velocity)
+                nesterov = weight.grad.add_(velocity, alpha=group["momentum"])
+                update = orthogonalise(nesterov.flatten(1).to(self.dtype))
+                weight.mul_(math.sqrt(len(weight)) / weight.norm())
+                weight.sub_(weight.grad.copy_(update.view(weight.shape)), alpha=group["lr"])

@@ -1,0 +1,35 @@
+"""Everything that decides a run's result, with each default filled in."""
+
+from dataclasses import dataclass
+
+from plainnet.data.preprocessing import Preprocessing
+from plainnet.engine import PRECISIONS
+from plainnet.errors import PlainnetError, check_choice
+from plainnet.nets.architectures import find_architecture
+from plainnet.training.recipes import Recipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    data: str
+    """A known name or an absolute path."""
+    data_fingerprint: str
+    architecture: str
+    recipe_name: str
+    recipe: Recipe
+    preprocessing: Preprocessing
+    seed: int
+    device: str
+    precision: str
+    threads: int
+    versions: dict[str, str]
+
+    def __post_init__(self) -> None:
+        find_architecture(self.architecture)
+        check_choice("precision", self.precision, PRECISIONS)
+        check_seed(self.seed)
+
+
+def check_seed(seed: int) -> None:
+    if not isinstance(seed, int) or not 0 <= seed < 2**63:
+        raise PlainnetError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed}.")
