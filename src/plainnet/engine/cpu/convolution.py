@@ -18,7 +18,9 @@ from plainnet.engine.cpu.winograd_kernels import STAGING, FiltersJob, PatchesJob
 PreparedFilters = dict[tuple[int, bool], Tensor]
 """A frozen layer's transformed filters, by scheme and by whether they serve the data gradient."""
 
-TUNE = {"block": 48, "gblock": 48, "ratio": 1}
+_TILES_PER_BLOCK = 48
+_TERMS = 32  # Winograd magnifies the rounding of its sums, and short sums round less
+_CACHED_FLOATS = 500_000  # a larger panel of filters is worth prefetching
 
 
 def _ceil_divide(count: int, size: int) -> int:
@@ -30,17 +32,17 @@ def _plan(shape: torch.Size, inputs: int, outputs: int, padding: int, workers: i
     """The plan for an input of `shape`, and whether tasks divide the filters among them instead of the tiles.
 
     Tasks share one of the two transformed arrays, which goes through memory, so that is the smaller one.
-    `summing` plans the filter gradient, where each part of the tiles needs sums of its own.
+    `summing` plans the filter gradient, whose sums run over tiles.
     """
     images, height, width, channels = shape
     index = choose_scheme(height, width, padding)
     side, points = SCHEMES[index].output.shape
     down, across = (_ceil_divide(size + 2 * padding - 2, side) for size in (height, width))
     tiles, panels = images * down * across, _ceil_divide(outputs, PANEL)
-    by_filters = tiles <= TUNE["ratio"] * outputs and (panels >= workers or tiles <= ROWS)
+    by_filters = tiles <= outputs and (panels >= workers or tiles <= ROWS)
 
     parts = 1 if by_filters else workers
-    blocks = parts * _ceil_divide(tiles, parts * TUNE["gblock" if summing else "block"])
+    blocks = parts * _ceil_divide(tiles, parts * _TILES_PER_BLOCK)
     block = ROWS * _ceil_divide(tiles, blocks * ROWS)
     blocks = _ceil_divide(tiles, block)
     patch_row = channels + LANES  # each spare vector keeps a power-of-two step from crowding one cache set
@@ -61,7 +63,9 @@ def _plan(shape: torch.Size, inputs: int, outputs: int, padding: int, workers: i
         product_step=block * PANEL + LANES,
         blocks_per_task=_ceil_divide(blocks, parts),
         panels_per_task=1 if by_filters else panels,
+        terms=block if summing else _TERMS,
         prefetch_maps=not by_filters,
+        prefetch_operands=by_filters or points**2 * inputs * PANEL > _CACHED_FLOATS,
         zeros=unchanged(max(channels, PANEL)).centre,
     )
     return plan, by_filters
@@ -138,8 +142,10 @@ def filter_gradient(x: Tensor, dz: Tensor, weight: Tensor, padding: int, workspa
     outputs, inputs = weight.shape[:2]
     plan, by_filters = _plan(x.shape, inputs, outputs, padding, torch.get_num_threads(), True)
     channels_last = not weight.is_contiguous()
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    gradient = torch.empty((plan.outputs, padded(inputs), 3, 3), dtype=x.dtype, device=x.device, memory_format=layout)
+    if channels_last:
+        gradient = workspace.empty(plan.outputs, 3, 3, padded(inputs)).permute(0, 3, 1, 2)
+    else:
+        gradient = workspace.empty(plan.outputs, padded(inputs), 3, 3)
     parts = _tasks(plan)
     sums = None if by_filters else workspace.empty(parts, _panels(plan), plan.points**2, plan.filter_step)
     result = kernels.GradientSums(plan, sums, parts, Weights(gradient, padded(inputs), channels_last))
@@ -147,4 +153,4 @@ def filter_gradient(x: Tensor, dz: Tensor, weight: Tensor, padding: int, workspa
     threads.run(kernels.correlate, job, parts, workspace, _scratch_size(plan, by_filters))
     if not by_filters:
         threads.run(kernels.gather_gradient, result, _panels(plan), workspace, STAGING)
-    return gradient if gradient.shape == weight.shape else gradient[:outputs, :inputs].clone(memory_format=layout)
+    return gradient if gradient.shape == weight.shape else gradient[:outputs, :inputs].clone()

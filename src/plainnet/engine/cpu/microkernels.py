@@ -1,4 +1,4 @@
-"""The three loops that must stay in registers, unrolled as LLVM: transform, multiply and transpose."""
+"""The innermost loops, written out as LLVM so that they stay in registers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -6,18 +6,19 @@ from itertools import combinations, product
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from plainnet.engine.cpu import simd
 from plainnet.engine.cpu.jit import numba_type
 from plainnet.engine.cpu.schemes import SCHEMES, Scheme
-from plainnet.engine.cpu.simd import INT64, VECTOR, Floats, floats_type, instruction
-from plainnet.engine.cpu.target import LANES, PANEL, ROWS, VECTORS
+from plainnet.engine.cpu.simd import INT32, INT64, VECTOR, Floats, floats_type, instruction
+from plainnet.engine.cpu.target import CACHE_LINE, LANES, PANEL, ROWS, VECTORS
 
 
 class Grid(NamedTuple):
-    """A series of square grids of vectors: vector (i, j) of the nth is at i * row + j * column + n * step."""
+    """A series of grids: cell (i, j) of the nth is at i * row + j * column + n * step."""
 
     start: Floats
     row: int
@@ -34,13 +35,6 @@ class Window(NamedTuple):
     height: int
     width: int
     zeros: Floats
-
-
-class Stream(NamedTuple):
-    """Memory that is passed at `step` floats for each term of a sum."""
-
-    start: Floats
-    step: int
 
 
 def _cases(builder: Any, value: Any, cases: Sequence[int]) -> Iterator[int]:
@@ -140,30 +134,23 @@ def transform(matrix_of: Callable[[Scheme], np.ndarray], source_type: type) -> A
     return sandwich
 
 
-_stream = numba_type(Stream)
-
-
-@instruction(types.void, *[types.int64] * 4, _stream, floats_type, floats_type, types.boolean, _stream, _stream)
-def multiply_tile(
-    builder: Any, rows: Any, vectors: Any, depth: Any, row_step: Any, left: Any, right: Any, out: Any, add: Any,
-    *upcoming: Any,
-) -> None:  # fmt: skip
-    """out = left @ right (or += with `add`) for at most ROWS rows and VECTORS vectors, prefetching `upcoming`.
+@instruction(
+    types.void, *[types.int64] * 3, floats_type, types.int64, types.int64, floats_type, floats_type, types.boolean
+)
+def multiply_tile(builder: Any, *arguments: Any) -> None:
+    """out = left @ right (or += with `add`), for at most ROWS rows and VECTORS vectors.
 
     The rows of `right` and `out` are PANEL floats apart.
     """
-    left_start, left_step = cgutils.unpack_tuple(builder, left)
+    rows, vectors, depth, left, row_step, column_step, right, out, add = arguments
     for row_count in _cases(builder, rows, range(1, ROWS + 1)):
         for vector_count in _cases(builder, vectors, range(1, VECTORS + 1)):
             cells = list(product(range(row_count), range(vector_count)))
             sums = {cell: cgutils.alloca_once_value(builder, VECTOR(None)) for cell in cells}
             with _rolled_loop(builder, depth) as term:
-                for stream in upcoming:
-                    start, step = cgutils.unpack_tuple(builder, stream)
-                    simd.emit_prefetch(builder, _advance(builder, start, term, step))
                 line = _advance(builder, right, term, INT64(PANEL))
                 factors = [simd.emit_load(builder, builder.gep(line, [INT64(v * LANES)])) for v in range(vector_count)]
-                column = _advance(builder, left_start, term, left_step)
+                column = _advance(builder, left, term, column_step)
                 for row in range(row_count):
                     scalar = simd.emit_splat(builder, builder.load(_advance(builder, column, row, row_step)))
                     for v, factor in enumerate(factors):
@@ -188,3 +175,13 @@ def transpose(builder: Any, source: Any, source_row: Any, target: Any, target_ro
         rows = [simd.emit_shuffle(builder, rows[i], rows[i + half], weave) for i in range(half) for weave in weaves]
     for i, row in enumerate(rows):
         simd.emit_store(builder, _advance(builder, target, i, target_row), row)
+
+
+@instruction(types.void, floats_type, types.int64)
+def prefetch(builder: Any, start: Any, length: Any) -> None:
+    """Ask for `length` floats in the second-level cache. Any address is safe."""
+    read, second_level, data = INT32(0), INT32(2), INT32(1)
+    lines = builder.udiv(builder.add(length, INT64(CACHE_LINE - 1)), INT64(CACHE_LINE))
+    with builder.if_then(builder.icmp_signed(">", length, INT64(0))), _rolled_loop(builder, lines) as line:
+        address = builder.bitcast(_advance(builder, start, line, INT64(CACHE_LINE)), cgutils.voidptr_t)
+        simd.emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, data)

@@ -13,7 +13,7 @@ from plainnet.engine.cpu.memory import Workspace
 from plainnet.engine.cpu.pointwise_kernels import Finish, FinishJob, Maps
 from plainnet.engine.cpu.target import LANES
 
-_FLOATS_PER_TASK = 1 << 15  # few enough to stay in the cache, and for float32 sums to stay accurate
+_PIXELS_PER_TASK = 256  # few enough to stay in the cache, and for float32 sums to stay accurate
 
 
 def padded(channels: int) -> int:
@@ -40,10 +40,9 @@ def unchanged(channels: int) -> Finish:
 def mean_and_variance(z: Tensor, workspace: Workspace) -> tuple[np.ndarray, np.ndarray]:
     """Of each channel, over the whole batch. The variance is the biased one."""
     pixels, channels = math.prod(z.shape[:3]), z.shape[3]
-    pixels_per_task = math.ceil(_FLOATS_PER_TASK / channels)
-    counts = np.diff([*range(0, pixels, pixels_per_task), pixels])
+    counts = np.diff([*range(0, pixels, _PIXELS_PER_TASK), pixels])
     moments = workspace.empty(len(counts), 3, channels)
-    job = kernels.MomentsJob(z, pixels, channels, pixels_per_task, moments)
+    job = kernels.MomentsJob(z, pixels, channels, _PIXELS_PER_TASK, moments)
     threads.run(kernels.measure_moments, job, len(counts), workspace)
     rough, total, squares = moments.numpy().astype(np.float64).transpose(1, 0, 2)
     mean = (counts[:, None] * rough + total).sum(0) / pixels
@@ -53,7 +52,7 @@ def mean_and_variance(z: Tensor, workspace: Workspace) -> tuple[np.ndarray, np.n
 
 def _job(z: Tensor, y: Tensor, finish: Finish) -> tuple[FinishJob, int]:
     lines = y.shape[0] * y.shape[1]
-    lines_per_task = math.ceil(_FLOATS_PER_TASK / (y.shape[2] * y.shape[3]))
+    lines_per_task = math.ceil(_PIXELS_PER_TASK / y.shape[2])
     return FinishJob(maps(z), maps(y), finish, lines, lines_per_task), math.ceil(lines / lines_per_task)
 
 

@@ -76,16 +76,8 @@ def emit_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return emit_call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, left, right, addend)
 
 
-def emit_prefetch(builder: Any, pointer: Any) -> None:
-    """Ask for a line in the second-level cache. Any address is safe."""
-    read, second_level, data = INT32(0), INT32(2), INT32(1)
-    address = builder.bitcast(pointer, cgutils.voidptr_t)
-    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, data)
-
-
 load = instruction(vector_type, floats_type)(emit_load)
 store = instruction(types.void, floats_type, vector_type)(emit_store)
-prefetch = instruction(types.void, floats_type)(emit_prefetch)
 splat = instruction(vector_type, types.float32)(emit_splat)
 multiply_add = instruction(vector_type, vector_type, vector_type, vector_type)(emit_multiply_add)
 

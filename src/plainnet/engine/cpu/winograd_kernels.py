@@ -11,10 +11,10 @@ the cache. The transformed arrays are, with a position for each cell of the sche
 from typing import Any, NamedTuple
 
 from plainnet.engine.cpu.jit import helper, kernel
-from plainnet.engine.cpu.microkernels import Grid, Stream, Window, multiply_tile, transform, transpose
+from plainnet.engine.cpu.microkernels import Grid, Window, multiply_tile, prefetch, transform, transpose
 from plainnet.engine.cpu.pointwise_kernels import Finish, Maps, finish_pixel, pixel
-from plainnet.engine.cpu.simd import Floats, load, prefetch, store
-from plainnet.engine.cpu.target import CACHE_LINE, LANES, PANEL, ROWS
+from plainnet.engine.cpu.simd import Floats, load, store
+from plainnet.engine.cpu.target import LANES, PANEL, ROWS
 
 transform_input = transform(lambda scheme: scheme.input, Window)
 transform_filter = transform(lambda scheme: scheme.filter, Grid)
@@ -53,7 +53,10 @@ class Plan(NamedTuple):
     product_step: int
     blocks_per_task: int
     panels_per_task: int
+    terms: int
+    """Products that are summed by themselves before they join the total."""
     prefetch_maps: int
+    prefetch_operands: int
     zeros: Floats
 
 
@@ -140,58 +143,75 @@ def transform_panel(plan: Plan, weights: Weights, backward: int, panel: int, fil
             transform_filter(plan.scheme, source, target, min(LANES, plan.inputs - first_input))
 
 
+class Errand(NamedTuple):
+    """Memory that will be needed soon."""
+
+    start: Floats
+    length: int
+
+
 @helper
-def next_block(plan: Plan, maps: Maps, block: int, panel: int) -> tuple[Floats, int]:
-    """The start and length of this panel's share of the memory that the next block of tiles will reach in `maps`.
+def next_block(plan: Plan, maps: Maps, block: int, panel: int) -> Errand:
+    """This panel's share of what the next block of tiles will reach in `maps`.
 
     Tiles move through a map at an even rate, at most a patch's height ahead of the proportional place.
     """
     row = maps.width * maps.channels
     length = plan.block * maps.height * row // (plan.down * plan.across * plan.panels_per_task)
-    ahead = min(plan.points, maps.height) * row
-    start = maps.data + (((block + 1) * plan.panels_per_task + panel) * length + ahead)
-    return start, length if plan.prefetch_maps else 0
+    start = ((block + 1) * plan.panels_per_task + panel) * length + min(plan.points, maps.height) * row
+    return Errand(maps.data + start, length if plan.prefetch_maps else 0)
+
+
+@helper
+def later_positions(plan: Plan, start: Floats, step: int) -> Errand:
+    return Errand(start + step, plan.points**2 * step if plan.prefetch_operands else 0)
+
+
+@helper
+def errands_for(
+    plan: Plan, x: Maps, y: Maps, block: int, panel: int, patches: Floats, filters: Floats
+) -> tuple[Errand, ...]:
+    return (
+        next_block(plan, x, block, panel),
+        next_block(plan, y, block, panel),
+        later_positions(plan, patches, plan.patch_step),
+        later_positions(plan, filters, plan.filter_step),
+    )
 
 
 @helper
 def multiply(
-    plan: Plan,
-    shape: tuple[int, int, int],
-    left: Grid,
-    right: Stream,
-    out: Stream,
-    add: bool,
-    upcoming: Stream,
-    errands: tuple[tuple[Floats, int], ...],
+    plan: Plan, shape: tuple[int, int, int], left: Grid, right: Grid, out: Grid, add: bool, errands: tuple[Errand, ...]
 ) -> None:
     """out = left @ right at every position, for `shape` = (rows, depth, width). Each `step` is a position's.
 
-    The transforms would wait on memory, which is idle here. So the next position of `left` and `upcoming` is
-    prefetched, and the `errands` too, each at the pace that just covers it.
+    Memory would be idle here and the transforms would wait for it, so `errands` are run between register tiles.
     """
     rows, depth, width = shape
-    strips = -(-rows // ROWS)
-    left_pace = min(CACHE_LINE, -(-left.step // (strips * depth)))
-    upcoming_pace = min(CACHE_LINE, -(-upcoming.step // (strips * depth)))
+    turn, turns = 0, plan.points**2 * -(-rows // ROWS) * -(-depth // plan.terms)
+    portions = (
+        errands[0].length // turns,
+        errands[1].length // turns,
+        errands[2].length // turns,
+        errands[3].length // turns,
+    )
     for position in range(plan.points**2):
-        for strip in range(strips):
-            for start, length in errands:
-                portion = length // (plan.points**2 * strips) + 1
-                for offset in range(0, portion, CACHE_LINE):
-                    prefetch(start + ((position * strips + strip) * portion + offset))
-            row, done = strip * ROWS, strip * depth
-            multiply_tile(
-                min(ROWS, rows - row),
-                width // LANES,
-                depth,
-                left.row,
-                Stream(left.start + (position * left.step + row * left.row), left.column),
-                right.start + position * right.step,
-                out.start + (position * out.step + row * PANEL),
-                add,
-                Stream(left.start + ((position + 1) * left.step + done * left_pace), left_pace),
-                Stream(upcoming.start + ((position + 1) * upcoming.step + done * upcoming_pace), upcoming_pace),
-            )
+        for first in range(0, depth, plan.terms):
+            for row in range(0, rows, ROWS):
+                for index in range(4):
+                    prefetch(errands[index].start + turn * portions[index], portions[index])
+                turn += 1
+                multiply_tile(
+                    min(ROWS, rows - row),
+                    width // LANES,
+                    min(plan.terms, depth - first),
+                    left.start + (position * left.step + row * left.row + first * left.column),
+                    left.row,
+                    left.column,
+                    right.start + (position * right.step + first * PANEL),
+                    out.start + (position * out.step + row * PANEL),
+                    add or first > 0,
+                )
 
 
 class PatchesJob(NamedTuple):
@@ -271,10 +291,10 @@ def convolve(jobs: Any, task: int, scratch: Floats) -> None:
         patches, first, count = patches_of(job.source, job.patches_ready, block, own)
         for panel in panels:
             start = layer.filters + panel * plan.points**2 * plan.filter_step if job.filters_ready else own
-            left, filters = Grid(patches, plan.patch_row, 1, plan.patch_step), Stream(start, plan.filter_step)
+            left, filters = Grid(patches, plan.patch_row, 1, plan.patch_step), Grid(start, PANEL, 1, plan.filter_step)
             shape = (count, plan.inputs, panel_width(plan, panel))
-            errands = (next_block(plan, job.source.x, block, panel), next_block(plan, job.y, block, panel))
-            multiply(plan, shape, left, filters, Stream(products, plan.product_step), False, filters, errands)
+            errands = errands_for(plan, job.source.x, job.y, block, panel, patches, start)
+            multiply(plan, shape, left, filters, Grid(products, PANEL, 1, plan.product_step), False, errands)
             for index in range(count):
                 finish_tile(job, first + index, panel, products + index * PANEL, scratch)
 
@@ -327,10 +347,10 @@ def correlate(jobs: Any, task: int, scratch: Floats) -> None:
                 source = window(plan, job.dz, first + index, 0, panel * PANEL)
                 transform_output_gradient(plan.scheme, source, target, width // LANES)
             start = own if job.patches_ready else job.result.sums + (part * len(panels) + panel) * panel_size
-            left, sums = Grid(patches, 1, plan.patch_row, plan.patch_step), Stream(start, plan.filter_step)
-            right = Stream(gradients, plan.product_step)
-            errands = (next_block(plan, job.source.x, block, panel), next_block(plan, job.dz, block, panel))
-            multiply(plan, (plan.inputs, count, width), left, right, sums, block > blocks.start, sums, errands)
+            left, sums = Grid(patches, 1, plan.patch_row, plan.patch_step), Grid(start, PANEL, 1, plan.filter_step)
+            right = Grid(gradients, PANEL, 1, plan.product_step)
+            errands = errands_for(plan, job.source.x, job.dz, block, panel, patches, start)
+            multiply(plan, (plan.inputs, count, width), left, right, sums, block > blocks.start, errands)
     if job.patches_ready:
         restore_panel(plan, own, panels.start, job.result.gradient, scratch)
 
