@@ -54,4 +54,4 @@ def _move(pixels: Tensor, rows: np.ndarray, shifts: np.ndarray, mirrored: np.nda
 
 
 def _reflect(positions: np.ndarray, size: int) -> np.ndarray:
-    return size - 1 - abs(size - 1 - abs(positions))  # type: ignore[no-any-return]
+    return size - 1 - abs(size - 1 - abs(positions))

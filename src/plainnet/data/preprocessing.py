@@ -32,7 +32,9 @@ class Preprocessing:
         store = np.empty((len(images), self.size, self.size, 3), np.uint8)
         for target, image in zip(store, images, strict=True):
             ready = isinstance(image, np.ndarray) and (image.shape, image.dtype) == (target.shape, target.dtype)
-            target[:] = image if ready else open_image(image).resize(target.shape[:2], Image.Resampling.BILINEAR)
+            target[:] = np.asarray(
+                image if ready else open_image(image).resize(target.shape[:2], Image.Resampling.BILINEAR)
+            )
         return torch.from_numpy(store)
 
     def normalise(self, pixels: Tensor) -> Tensor:

@@ -22,6 +22,8 @@ class Block:
     norm: nn.BatchNorm2d | None = None
     relu: nn.ReLU | None = None
     pool: bool = False
+    relu_follows_pool: bool = False
+    """The two commute, so this changes nothing but strides."""
 
     def convolved_shape(self, shape: Sequence[int]) -> tuple[int, int, int, int]:
         images, _, height, width = shape
@@ -140,8 +142,8 @@ def match_block(layers: Sequence[Any], shape: Sequence[int]) -> tuple[Block, int
     for layer in layers[1:4]:
         if covered == 1 and _is_norm(layer, shape):
             block = replace(block, norm=layer)
-        elif block.relu is None and acts_as(layer, nn.ReLU):  # it commutes with the pool, so either may come first
-            block = replace(block, relu=layer)
+        elif block.relu is None and acts_as(layer, nn.ReLU):
+            block = replace(block, relu=layer, relu_follows_pool=block.pool)
         elif not block.pool and _is_pool(layer, shape):
             block = replace(block, pool=True)
         else:

@@ -33,13 +33,18 @@ def convolves_channels_last(block: Block, source: Layout) -> bool:
     return looks_channels_last(*source) or looks_channels_last(block.weight.shape, block.weight.stride())
 
 
+def _copied(layout: Layout) -> Layout:
+    """Where both orders are the same memory, a layer that copies its input returns it channels-first."""
+    _, channels, height, width = layout.shape
+    return dense(layout.shape, False) if channels == 1 or height * width == 1 else layout
+
+
 def layout_after(block: Block, source: Layout) -> Layout:
     images, channels, height, width = shape = block.convolved_shape(source.shape)
     layout = dense(shape, convolves_channels_last(block, source))
-    # Where both orders are the same memory, layers that copy their input come back channels-first.
-    copies = block.relu is not None and not block.relu.inplace
-    if (block.norm is not None or copies) and (channels == 1 or height * width == 1):
-        layout = dense(shape, False)
+    relu_copies = block.relu is not None and not block.relu.inplace
+    if block.norm is not None or (relu_copies and not block.relu_follows_pool):
+        layout = _copied(layout)
     if block.pool:
         layout = dense((images, channels, height // 2, width // 2), looks_channels_last(*layout))
-    return layout
+    return _copied(layout) if relu_copies and block.relu_follows_pool else layout

@@ -117,7 +117,8 @@ def _twin_class(original_class: type) -> type:
 def make_twin(original: nn.Module, executor: Executor) -> nn.Module:
     if isinstance(original, torch.jit.ScriptModule):  # its state and its code are outside Python
         return original
-    twin: nn.Module = object.__new__(_twin_class(type(original)))
+    original_class: type = type(original)
+    twin: nn.Module = object.__new__(_twin_class(original_class))
     object.__setattr__(twin, "__dict__", original.__dict__)
     object.__setattr__(twin, "_twin_children", _Children(original, executor))
     return twin

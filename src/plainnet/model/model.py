@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypedDict, overload
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -88,17 +88,14 @@ class Model:
                 raise NotFiniteError("The model's output is NaN or infinite: its weights are damaged or have diverged.")
             yield logits
 
-    @overload
-    def predict(self, images: ImageSource, top: int = 5) -> Prediction | list[Prediction]: ...
-    @overload
-    def predict(self, images: Iterable[ImageSource], top: int = 5) -> list[Prediction]: ...
     def predict(self, images: ImageSource | Iterable[ImageSource], top: int = 5) -> Prediction | list[Prediction]:
         """The `top` likeliest classes of a path, PIL image or array. A list, batch or folder of them gives a list."""
-        is_batch = isinstance(images, np.ndarray) and images.ndim == 4
-        if is_batch or (isinstance(images, Iterable) and not isinstance(images, str | bytes | np.ndarray | Tensor)):
-            return list(self.predictions(images, top))  # type: ignore[arg-type]
-        predictions = list(self.predictions([images], top))
-        is_folder = isinstance(images, str | os.PathLike) and Path(images).expanduser().is_dir()
+        given: Any = images
+        is_batch = isinstance(given, np.ndarray) and given.ndim == 4
+        if is_batch or (isinstance(given, Iterable) and not isinstance(given, str | bytes | np.ndarray | Tensor)):
+            return list(self.predictions(given, top))
+        predictions = list(self.predictions([given], top))
+        is_folder = isinstance(given, str | os.PathLike) and Path(given).expanduser().is_dir()
         return predictions if is_folder else predictions[0]
 
     def predictions(

@@ -18,9 +18,9 @@ def initialise_whitened(net: Network, images: Tensor) -> None:
     for conv in convs[1:]:
         nn.init.dirac_(conv.weight[: conv.in_channels])
     head = net.classifier
-    head.weight /= head.weight.std() * head.in_features
+    head.weight.div_(head.weight.std() * head.in_features)
 
-    biases = [layer.bias for layer in (*convs, head) if layer.bias is not None]
+    biases = [bias for bias in (*(conv.bias for conv in convs), head.bias) if bias is not None]
     for bias in biases:
         bias.zero_()
     for parameter in (convs[0].weight, *biases, *(norm.weight for norm in norms)):

@@ -117,7 +117,7 @@ class Trainer:
         labels = self.validation.labels
         temperature = fit_temperature(self._validation_logits(), labels) if len(labels) else 1.0
         for parameter in self.model.net.classifier.parameters():
-            parameter /= temperature
+            parameter.div_(temperature)
         return temperature
 
     def _velocities(self) -> dict[str, tuple[dict[str, Tensor], Tensor]]:

@@ -20,14 +20,19 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     gram = matrix @ matrix.T
     squared_norm = gram.diagonal().float().sum().clamp(min=1e-30)
     gram /= squared_norm
-    product = None
-    for step in range(_STEPS):
-        factor = torch.addmm(gram, gram, gram, beta=_B, alpha=_C)
-        factor.diagonal().add_(_A)
-        product = factor * squared_norm.rsqrt() if product is None else factor @ product
-        if step < _STEPS - 1:
-            gram = factor @ gram @ factor
+    factor = _polynomial(gram)
+    product = factor * squared_norm.rsqrt()
+    for _ in range(_STEPS - 1):
+        gram = factor @ gram @ factor
+        factor = _polynomial(gram)
+        product = factor @ product
     return product @ matrix
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    factor = torch.addmm(gram, gram, gram, beta=_B, alpha=_C)
+    factor.diagonal().add_(_A)
+    return factor
 
 
 def quickest_dtype(device: torch.device) -> torch.dtype:

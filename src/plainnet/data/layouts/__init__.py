@@ -22,4 +22,4 @@ def read_layout(tree: Tree, origin: Path) -> Dataset:
     if not found:
         return folders.read(tree, origin)
     folder, layout = found.popitem()
-    return layout.read({path.name: file for path, file in tree.items() if path.parent == folder})  # type: ignore[no-any-return]
+    return layout.read({path.name: file for path, file in tree.items() if path.parent == folder})

@@ -24,7 +24,7 @@ def _integers(content: bytes, dtype: _Recorded, shape: tuple[int, ...] = (), ord
     code = _text(dtype.state[1]) + _text(dtype.arguments[0])
     if not re.fullmatch(r"[<>|=][iu][1248]", code):
         raise ValueError("an array does not hold integers")
-    return np.frombuffer(content, code).reshape(shape, order=order)  # type: ignore[call-overload,no-any-return]
+    return np.frombuffer(content, code).reshape(shape, order=order)  # type: ignore[call-overload]
 
 
 def _text(value: str | bytes) -> str:

@@ -72,9 +72,9 @@ def _advance(builder: Any, pointer: Any, count: Any, step: Any) -> Any:
     return builder.gep(pointer, [builder.mul(INT64(count) if isinstance(count, int) else count, step)])
 
 
-def _weighted_sum(builder: Any, weights: np.ndarray, values: list[Any]) -> Any:
-    total = None
-    for index in sorted(np.flatnonzero(weights), key=lambda index: weights[index] != 1):  # a 1 needs no product
+def _weighted_sum(builder: Any, weights: np.ndarray, values: list[Any], keep_zeros: bool = False) -> Any:
+    total, terms = None, np.flatnonzero((weights != 0) | keep_zeros)
+    for index in sorted(terms, key=lambda index: weights[index] != 1):  # a 1 needs no product
         weight, value = VECTOR([float(weights[index])] * LANES), values[index]
         total = builder.fmul(weight, value) if total is None else simd.emit_multiply_add(builder, weight, value, total)
     return total
@@ -85,7 +85,7 @@ def _mirrored_pairs(matrix: np.ndarray) -> list[tuple[int, int]]:
     return [(i, j) for i, j in combinations(range(len(matrix)), 2) if np.array_equal(abs(matrix[i]), abs(matrix[j]))]
 
 
-def _apply(builder: Any, matrix: np.ndarray, values: Sequence[Any]) -> list[Any]:
+def _apply(builder: Any, matrix: np.ndarray, values: Sequence[Any], keep_zeros: bool) -> list[Any]:
     """matrix @ values. Mirrored rows and columns share their even and odd parts, which halves the work."""
     matrix, values = matrix.astype(float).round(12), list(values)
     for i, j in _mirrored_pairs(matrix.T):
@@ -95,7 +95,7 @@ def _apply(builder: Any, matrix: np.ndarray, values: Sequence[Any]) -> list[Any]
     for i, j in _mirrored_pairs(matrix):
         even, odd = (_weighted_sum(builder, (matrix[i] + sign * matrix[j]) / 2, values) for sign in (1, -1))
         results[i], results[j] = builder.fadd(even, odd), builder.fsub(even, odd)
-    return [results.get(i) or _weighted_sum(builder, row, values) for i, row in enumerate(matrix)]
+    return [results.get(i) or _weighted_sum(builder, row, values, keep_zeros) for i, row in enumerate(matrix)]
 
 
 def _grid_cell(builder: Any, grid: Any, i: int, j: int, nth: Any) -> Any:
@@ -121,14 +121,15 @@ def transform(matrix_of: Callable[[Scheme], np.ndarray], source_type: type) -> A
     def sandwich(builder: Any, scheme: Any, source: Any, target: Any, count: Any) -> None:
         for index in _cases(builder, scheme, range(len(SCHEMES))):
             matrix = matrix_of(SCHEMES[index])
+            keep_zeros = SCHEMES[index].built_in_padding > 0  # a NaN times the padding is still a NaN
             side = range(matrix.shape[1])
             with _rolled_loop(builder, count) as nth:
                 columns = []
                 for j in side:
                     column = [simd.emit_load(builder, source_cell(builder, source, i, j, nth)) for i in side]
-                    columns.append(_apply(builder, matrix, column))
+                    columns.append(_apply(builder, matrix, column, keep_zeros))
                 for i, row in enumerate(zip(*columns, strict=True)):
-                    for j, value in enumerate(_apply(builder, matrix, row)):
+                    for j, value in enumerate(_apply(builder, matrix, row, keep_zeros)):
                         simd.emit_store(builder, _grid_cell(builder, target, i, j, nth), value)
 
     return sandwich

@@ -1,0 +1,47 @@
+import shutil
+
+import pytest
+import torch
+from samples import make_images, write_cifar_binary, write_folders
+
+import plainnet
+from plainnet.analysis.calibration import fit_temperature
+
+
+def test_on_its_own_data_only_the_held_out_part_is_scored(trained, photos):
+    expected = {"split": "test", "images": 12, "top1": trained.result.top1, "top5": 1.0}
+    assert plainnet.evaluate(trained.run, photos) == expected
+    assert plainnet.evaluate(trained, shutil.make_archive("moved", "zip", photos)) == expected
+    counts = [plainnet.evaluate(trained, photos, split=split)["images"] for split in ("train", "val", "all")]
+    assert counts == [43, 5, 60]
+
+
+def test_training_images_are_known_again_among_new_ones(trained, photos, tmp_path):
+    shutil.copytree(photos, "grown")
+    write_folders(tmp_path / "grown", *make_images(6, seed=3), classes=["red/new", "green/new", "blue/new"])
+    assert plainnet.evaluate(trained, "grown")["images"] == 12 + 6
+
+
+def test_new_data_is_scored_whole_and_nothing_is_dropped(trained, tmp_path):
+    score = plainnet.evaluate(trained, write_folders(tmp_path, *make_images(251, seed=4)))
+    assert (score["split"], score["images"], score["top1"]) == ("all", 251, 1.0)
+
+
+def test_classes_are_matched_by_name(trained, tmp_path):
+    other_order = write_cifar_binary(tmp_path / "cifar", make_images(3, seed=1), make_images(8, seed=2))
+    assert plainnet.evaluate(trained, other_order) == {"split": "test", "images": 8, "top1": 1.0, "top5": 1.0}
+    swapped = write_folders(tmp_path / "swapped", *make_images(6, seed=1), classes=["red", "blue", "green"])
+    assert plainnet.evaluate(trained, swapped)["top1"] == pytest.approx(1 / 3)
+    with pytest.raises(plainnet.PlainnetError, match="class 'teal'"):
+        plainnet.evaluate(trained, write_folders(tmp_path / "new", *make_images(3, seed=1), ["red", "green", "teal"]))
+
+
+def test_calibration_finds_the_temperature():
+    logits = 3 * torch.randn(5000, 10)
+    labels = torch.multinomial(logits.softmax(1), 1)[:, 0]
+    assert fit_temperature(logits * 0.4, labels) == pytest.approx(0.4, rel=0.05)
+
+
+def test_a_few_right_answers_do_not_mean_certainty():
+    logits = torch.eye(2).repeat(4, 1)
+    assert (logits / fit_temperature(logits, logits.argmax(1))).softmax(1).max() == pytest.approx(0.95)

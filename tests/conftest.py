@@ -1,0 +1,26 @@
+import hypothesis
+import pytest
+import torch
+from samples import make_images, write_folders
+
+import plainnet
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_elsewhere(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Class folders with no splits: 20 images each of red, green and blue."""
+    return write_folders(tmp_path_factory.mktemp("photos"), *make_images(60))
+
+
+@pytest.fixture(scope="session")
+def trained(photos, tmp_path_factory):
+    return plainnet.train(photos, epochs=3, out=tmp_path_factory.mktemp("runs") / "colours", device="cpu", quiet=True)

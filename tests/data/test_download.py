@@ -1,0 +1,91 @@
+"""The real download code, against a server on this machine."""
+
+import gc
+import hashlib
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+from samples import make_images, write_cifar_binary, write_idx
+
+import plainnet
+from plainnet.data import known
+from plainnet.data.sources import read_dataset
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        fault, content = self.server.fault, self.server.files[Path(self.path).name]
+        if not self.path.startswith("/moved/"):
+            self.send_response(302)
+            self.send_header("Location", f"/moved{self.path}")
+            self.end_headers()
+            return
+        self.server.served += 1
+        self.send_response(404 if fault == "missing" else 200)
+        if fault != "cut with no length":
+            self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content[::-1] if fault == "changed" else content[:100] if "cut" in fault else content)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("PLAINNET_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    public, splits = tmp_path / "public", (make_images(9), make_images(6, seed=1))
+    write_idx(public, *splits)
+    for number in (10, 100):
+        folder = write_cifar_binary(tmp_path / str(number) / "batches", *splits, hundred=number == 100)
+        shutil.make_archive(public / f"cifar-{number}-binary", "gztar", folder.parent)
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.fault, server.served = {path.name: path.read_bytes() for path in public.iterdir()}, "", 0
+        for name, download in known.DOWNLOADS.items():
+            checksums = {file: f"md5:{hashlib.md5(server.files[file]).hexdigest()}" for file in download.files}
+            monkeypatch.setitem(
+                known.DOWNLOADS, name, known.Download(f"http://127.0.0.1:{server.server_port}/", checksums)
+            )
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("name", known.DOWNLOADS)
+def test_a_set_is_downloaded_once(server, name):
+    for _ in range(2):
+        assert {split: len(rows) for split, rows in read_dataset(name).splits.items()} == {"train": 9, "test": 6}
+    assert server.served == len(known.DOWNLOADS[name].files)
+
+
+@pytest.mark.filterwarnings("ignore:.*socket")  # pooch leaves a broken connection to the garbage collector
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("missing", "HTTP 404"),
+        ("cut", "connection failed"),
+        ("cut with no length", "checksum"),
+        ("changed", "checksum"),
+    ],
+)
+def test_a_failed_download_gives_the_offline_route_and_keeps_nothing(server, tmp_path, fault, reason):
+    server.fault = fault
+    with pytest.raises(plainnet.PlainnetError, match=reason) as failure:
+        plainnet.train("cifar10", out="run")
+    assert not Path("run").exists() and not any(path.is_file() for path in (tmp_path / "cache").rglob("*"))
+
+    place = Path(str(failure.value).partition("save it as ")[2].removesuffix("."))
+    place.write_bytes(server.files[place.name])
+    assert len(read_dataset("cifar10").images) == 15 and server.served == 1
+    del failure
+    gc.collect()
+
+
+def test_a_damaged_copy_is_fetched_again(server, tmp_path):
+    read_dataset("cifar10")
+    next((tmp_path / "cache").rglob("*.tar.gz")).write_bytes(b"damaged")
+    assert len(read_dataset("cifar10").images) == 15 and server.served == 2

@@ -1,0 +1,307 @@
+"""What `accelerate` promises about standing in for the original."""
+
+import copy
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from float64_reference import randomise_norms, relative_error
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils import parametrizations, prune
+from torch.utils.checkpoint import checkpoint
+
+from plainnet import PlainnetError, accelerate
+
+
+class UsersNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        first = [nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
+        self.body = nn.Sequential(*first, nn.Sequential(nn.Conv2d(8, 20, 3, padding="same"), nn.ReLU()))
+        self.head = nn.Linear(20 * 4 * 4, 5)
+
+    def forward(self, x):
+        x = self.body(x)
+        return self.head(x.view(len(x), -1))
+
+
+@pytest.fixture
+def net():
+    return randomise_norms(UsersNet()).eval()
+
+
+@pytest.fixture
+def x():
+    return torch.randn(4, 3, 8, 8)
+
+
+@pytest.fixture
+def blocks(monkeypatch):
+    """The blocks that reach the kernels."""
+    from plainnet.engine.cpu import block
+
+    seen, run_block = [], block.run_block
+    monkeypatch.setattr(block, "run_block", lambda x, *rest: seen.append(rest[0]) or run_block(x, *rest))
+    return seen
+
+
+def assert_close(found, expected):
+    assert relative_error(found, expected) < 1e-5
+
+
+def test_a_users_sequential_is_fused(net, x, blocks):
+    assert_close(accelerate(net)(x), net(x))
+    assert [(b.norm, b.relu, b.pool) for b in blocks] == [
+        (net.body[1], net.body[2], True),
+        (None, net.body[4][1], False),
+    ]
+
+
+def test_the_original_is_left_on_pytorch(net, x, blocks):
+    before = net(x)
+    quick = accelerate(net)
+    assert quick is not net and isinstance(quick, UsersNet) and type(net.body) is nn.Sequential
+    assert torch.equal(net(x), before) and not blocks
+
+
+def test_state_is_shared_both_ways(net, x):
+    quick = accelerate(net)
+    assert list(quick.state_dict()) == list(net.state_dict())
+    assert all(
+        a is b
+        for a, b in zip([*quick.parameters(), *quick.buffers()], [*net.parameters(), *net.buffers()], strict=True)
+    )
+    net.train()
+    assert quick.training and quick.body.training
+    quick(x)
+    assert net.body[1].num_batches_tracked == 1
+    quick.eval()
+    assert not any(layer.training for layer in net.modules())
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda net: net.body[0].weight.data.mul_(-2),
+        lambda net: setattr(net.body[0], "weight", nn.Parameter(torch.randn(8, 3, 3, 3))),
+        lambda net: net.load_state_dict(UsersNet().state_dict(), assign=True),
+        lambda net: net.body[1].running_mean.add_(1),
+        lambda net: net.body.__setitem__(2, nn.Tanh()),
+        lambda net: net.body.insert(1, nn.Sequential(nn.Tanh())),
+        lambda net: net.body.__delitem__(1),
+        lambda net: setattr(net, "head", nn.Sequential(nn.Identity())),
+        lambda net: prune.l1_unstructured(net.body[0], "weight", 0.5),
+        lambda net: parametrizations.weight_norm(net.body[0]).parametrizations.weight.original0.data.mul_(3),
+    ],
+)
+@pytest.mark.parametrize("through_twin", [False, True])
+def test_later_edits_are_seen(net, x, edit, through_twin, blocks):
+    quick = accelerate(net)
+    before = quick(x)
+    edit(quick if through_twin else net)
+    blocks.clear()
+    expected = net(x)
+    assert not blocks and not torch.equal(expected, before)
+    assert_close(quick(x), expected)
+
+
+@pytest.mark.parametrize("name", ["", "body", "body.0", "body.1", "body.2", "body.3", "body.4", "body.4.0", "head"])
+def test_hooks_added_later_see_and_change_the_right_values(net, x, name, blocks):
+    quick, layer, seen = accelerate(net), net.get_submodule(name), []
+    quick(x)
+    layer.register_forward_pre_hook(lambda module, args: seen.append((module, args[0].clone())))
+    layer.register_forward_hook(lambda module, args, y: seen.append((module, y.clone())) or y + 1)
+    assert_close(quick(x), net(x))
+    assert len(seen) == 4 and len(blocks) == 4
+    for (module, found), (_, expected) in zip(seen[:2], seen[2:], strict=True):
+        assert module is layer and found.stride() == expected.stride()
+        assert_close(found, expected)
+
+
+def test_backward_hooks_fire(net, x):
+    quick, seen = accelerate(net), []
+    net.body[4][0].register_full_backward_hook(lambda module, incoming, outgoing: seen.append(incoming[0]))
+    quick(x).sum().backward()
+    net(x).sum().backward()
+    assert_close(*seen)
+    assert seen[0].stride() == seen[1].stride()
+
+
+def test_global_hooks_see_every_layer(net, x):
+    seen = []
+    with nn.modules.module.register_module_forward_hook(lambda module, args, y: seen.append(module)):
+        accelerate(net)(x)
+    assert set(seen) == set(net.modules())
+
+
+@settings(max_examples=300)
+@given(
+    shape=st.tuples(*[st.sampled_from([1, 2, 4])] * 4),
+    widths=st.lists(st.sampled_from([1, 3]), min_size=1, max_size=2),
+    tail=st.lists(st.sampled_from(["relu", "relu_", "pool"]), max_size=2, unique=True),
+    norm=st.booleans(),
+    formats=st.tuples(*[st.sampled_from([torch.contiguous_format, torch.channels_last])] * 2),
+)
+def test_strides_are_pytorchs(shape, widths, tail, norm, formats):
+    assume("pool" not in tail or min(shape[2:]) >= 2 ** len(widths))
+    make = {"relu": nn.ReLU, "relu_": lambda: nn.ReLU(True), "pool": lambda: nn.MaxPool2d(2)}
+    layers = nn.Sequential()
+    for inputs, outputs in zip([shape[1], *widths], widths, strict=False):
+        layers.append(nn.Conv2d(inputs, outputs, 3, padding=1))
+        layers.extend([nn.BatchNorm2d(outputs)] * norm + [make[name]() for name in tail])
+    layers.eval().to(memory_format=formats[0])
+    x = torch.randn(shape).to(memory_format=formats[1])
+    assert accelerate(layers)(x).stride() == layers(x).stride()
+
+
+def test_an_output_can_be_edited_in_place(net, x):
+    found, expected = (
+        torch.autograd.grad(m.body[:1](x).mul_(2).sum(), net.body[0].weight) for m in (accelerate(net), net)
+    )
+    assert_close(found[0], expected[0])
+
+
+def test_results_survive_later_calls(net):
+    quick, inputs = accelerate(net.body), [torch.randn(8, 3, 32, 32, requires_grad=True) for _ in range(3)]
+    outputs = [quick(x) for x in inputs]
+    for x, y in zip(inputs, outputs, strict=True):
+        assert_close(y, net.body(x))
+        for _ in range(2):
+            assert_close(
+                torch.autograd.grad(y.sum(), x, retain_graph=True)[0], torch.autograd.grad(net.body(x).sum(), x)[0]
+            )
+
+
+class Standardised(nn.Conv2d):
+    def forward(self, x):
+        return F.conv2d(x, self.weight / self.weight.std(), self.bias, padding=1)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+class RenamedConv(nn.Conv2d):
+    pass
+
+
+def test_layers_are_matched_by_what_they_do(x, blocks):
+    impostor = type("ReLU", (nn.ReLU,), {"forward": lambda self, x: x.abs()})
+    patched = nn.ReLU()
+    patched.forward = torch.sin
+    layers = nn.Sequential(
+        *(Standardised(3, 4, 3), nn.ReLU()),
+        *(RenamedConv(4, 4, 3, padding=1), nn.ReLU()),
+        Residual(nn.Conv2d(4, 4, 3, padding=1), nn.ReLU()),
+        *(nn.Conv2d(4, 4, 3), impostor()),
+        *(nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"), nn.ReLU()),
+        *(nn.Conv2d(4, 4, 3), patched),
+    )
+    assert_close(accelerate(layers)(x), layers(x))
+    assert [block.relu is not None for block in blocks] == [False, True, True, False, False, False]
+
+
+@pytest.mark.parametrize(
+    "options", [{"stride": 2}, {"dilation": 2}, {"groups": 3}, {"padding": (1, 0)}, {"padding": 3}, {"kernel_size": 5}]
+)
+def test_other_convolutions_run_on_pytorch(x, options):
+    conv = nn.Conv2d(3, 6, **{"kernel_size": 3, **options})
+    assert torch.equal(accelerate(nn.Sequential(conv))(x), conv(x))
+
+
+@pytest.mark.parametrize(
+    "pool", [nn.MaxPool2d(3, 2), nn.MaxPool2d(2, 1), nn.MaxPool2d(2, ceil_mode=True), nn.AvgPool2d(2)]
+)
+def test_other_pools_run_on_pytorch(pool):
+    layers, x = nn.Sequential(nn.Conv2d(3, 6, 3), pool), torch.randn(2, 3, 9, 9)
+    assert_close(accelerate(layers)(x), layers(x))
+
+
+def test_other_inputs_run_on_pytorch(net, x):
+    quick = accelerate(net.body[:1])
+    assert torch.equal(quick(x[0]), net.body[0](x[0]))
+    assert quick(x[:0]).shape == (0, 8, 8, 8)
+    with torch.autocast("cpu"):
+        assert quick(x).dtype == torch.bfloat16
+    assert torch.equal(quick.double()(x.double()), net.body[0](x.double()))
+    assert quick.to("meta")(x.double().to("meta")).is_meta
+
+
+def test_pytorchs_errors_stand():
+    quick = accelerate(nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4)))
+    with pytest.raises(RuntimeError, match="to have 3 channels"):
+        quick(torch.randn(2, 5, 4, 4))
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        quick(torch.randn(1, 3, 1, 1))
+    with pytest.raises(PlainnetError, match="exact, fast"):
+        accelerate(quick, precision="half")
+
+
+def test_frozen_is_a_snapshot_in_evaluation_mode(net, x):
+    expected = net(x.requires_grad_())
+    expected_gradient = torch.autograd.grad(expected.sum(), x)[0]
+    frozen = accelerate(net.train(), frozen=True)
+    assert net.training and not frozen.train().training
+    net.body[0].weight.data.zero_()
+    for _ in range(2):
+        x.grad = None
+        (found := frozen(x)).sum().backward()
+        assert_close(found, expected)
+        assert_close(x.grad, expected_gradient)
+    assert all(parameter.grad is None for parameter in [*net.parameters(), *frozen.parameters()])
+    frozen.load_state_dict(net.state_dict())
+    assert_close(frozen(x), net.eval()(x))
+
+
+def test_frozen_keeps_the_originals_hooks(net, x):
+    prune.l1_unstructured(net.body[0], "weight", 0.5)
+    frozen, seen = accelerate(net, frozen=True), []
+    net.body[1].register_forward_hook(lambda module, args, y: seen.append(y.clone()))
+    assert_close(frozen(x), net(x))
+    assert_close(*seen)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_copies_and_pickles_are_independent_and_still_fused(net, x, frozen, blocks):
+    quick, expected = accelerate(net, frozen=frozen), net(x)
+    torch.save(quick, file := io.BytesIO())
+    copies = [copy.deepcopy(quick), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
+    quick.body[0].weight.data.zero_()
+    for other in copies:
+        assert_close(other(x), expected)
+    assert len(blocks) == 4
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_second_derivatives(net, x, training):
+    def penalty_gradient(module):
+        (slope,) = torch.autograd.grad(module(x.requires_grad_()).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), net.body[0].weight)[0]
+
+    assert_close(penalty_gradient(accelerate(net.train(training))), penalty_gradient(net))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda module, x: torch.func.jacrev(module)(x),
+        lambda module, x: torch.autograd.functional.jacobian(module, x, vectorize=True),
+        lambda module, x: torch.autograd.grad(checkpoint(module.forward, x, use_reentrant=False).sum(), x)[0],
+        lambda module, x: torch.fx.symbolic_trace(module.body)(x),
+        lambda module, x: torch.compile(module, backend="eager")(x),
+    ],
+)
+def test_pytorchs_transformations_work(net, x, use):
+    assert_close(use(accelerate(net), x.requires_grad_()), use(net, x))
+
+
+def test_calls_from_several_threads(net):
+    quick, inputs = accelerate(net.body), list(torch.randn(16, 8, 3, 32, 32))
+    with ThreadPoolExecutor(4) as pool:
+        for found, x in zip(pool.map(quick, inputs), inputs, strict=True):
+            assert_close(found, net.body(x))

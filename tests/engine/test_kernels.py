@@ -1,0 +1,156 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from float64_reference import TOLERANCE, errors_against_float64, randomise_norms, relative_error
+from hypothesis import assume, example, given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import plainnet
+from plainnet.runtime import computing
+
+CHANNELS = st.sampled_from([1, 3, 16, 37, 64, 80, 130])
+SIDES = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 13, 18])
+INPUT_LAYOUTS = {
+    "contiguous": lambda x: x,
+    "channels last": lambda x: x.contiguous(memory_format=torch.channels_last),
+    "transposed": lambda x: x.mT.contiguous().mT,
+    "every other": lambda x: x.repeat_interleave(2, dim=3)[..., ::2],
+}
+
+
+def block(inputs, outputs, norm=True, relu=True, pool=True, padding=1, bias=True):
+    layers = [nn.BatchNorm2d(outputs)] * norm + [nn.ReLU()] * relu + [nn.MaxPool2d(2)] * pool
+    return randomise_norms(nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=padding, bias=bias), *layers))
+
+
+def assert_close_to_float64(layers, x):
+    errors = errors_against_float64(layers, x)
+    assert all(error < TOLERANCE for error in errors.values()), errors
+
+
+@settings(max_examples=200)
+@given(
+    shape=st.tuples(st.sampled_from([1, 2, 5, 33]), CHANNELS, SIDES, SIDES),
+    outputs=CHANNELS,
+    parts=st.tuples(st.booleans(), st.booleans(), st.booleans(), st.sampled_from([1, 1, 1, 0, 2]), st.booleans()),
+    training=st.booleans(),
+    layout=st.sampled_from(list(INPUT_LAYOUTS)),
+    weight_layout=st.sampled_from([torch.contiguous_format, torch.channels_last]),
+    threads=st.integers(1, 3),
+)
+@example((1, 37, 1, 1), 37, (True, True, False, 1, True), False, "transposed", torch.contiguous_format, 2)
+@example((120, 130, 2, 2), 130, (True, True, True, 1, True), True, "contiguous", torch.contiguous_format, 2)
+def test_a_block_matches_float64(shape, outputs, parts, training, layout, weight_layout, threads):
+    norm, _, pool, padding, _ = parts
+    height, width = (side + 2 * padding - 2 for side in shape[2:])
+    assume(min(height, width) >= 1 + pool)
+    assume(shape[0] * height * width >= 8 or not (norm and training))  # fewer is ill-conditioned in any float32
+    torch.manual_seed(0)
+    layers = block(shape[1], outputs, *parts).train(training).to(memory_format=weight_layout)
+    x = INPUT_LAYOUTS[layout](torch.randn(shape))
+    with computing("exact", threads):
+        assert_close_to_float64(layers, x)
+        with torch.no_grad():  # another path: tiles are finished inside the convolution
+            assert relative_error(plainnet.accelerate(layers)(x), layers.double()(x.double())) < TOLERANCE
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_whole_network_matches_float64(training):
+    assert_close_to_float64(plainnet.build("vgg11_cifar").features.train(training), torch.randn(16, 3, 32, 32))
+
+
+@pytest.mark.parametrize(
+    "options", [{"affine": False}, {"track_running_stats": False}, {"momentum": None}, {"momentum": 0.4, "eps": 0.1}]
+)
+@pytest.mark.parametrize("training", [True, False])
+def test_batch_norm_options(options, training):
+    layers = nn.Sequential(nn.Conv2d(5, 9, 3, padding=1), nn.BatchNorm2d(9, **options), nn.ReLU())
+    layers(torch.randn(2, 5, 4, 4))
+    assert_close_to_float64(layers.train(training), torch.randn(4, 5, 6, 6))
+
+
+def test_a_large_mean_does_not_cancel_the_variance():
+    layers = block(4, 8, relu=False, pool=False, padding=0)
+    layers[1].momentum = 1.0
+    x = torch.randn(8, 4, 20, 20) + 1000
+    plainnet.accelerate(layers)(x)
+    expected = layers[0].double()(x.double()).var((0, 2, 3))
+    assert relative_error(layers[1].running_var, expected) < 1e-3  # the mean of the squares would leave no digit
+
+
+def test_ties_in_a_pool_go_to_the_first():
+    layers = block(1, 1, norm=False)
+    nn.init.zeros_(layers[0].weight), nn.init.ones_(layers[0].bias)
+    x = torch.randn(2, 1, 6, 6)
+    found, expected = (
+        torch.autograd.grad(net(x).sum(), layers[0].weight)[0] for net in (plainnet.accelerate(layers), layers)
+    )
+    torch.testing.assert_close(found, expected)
+
+
+@settings(max_examples=100)
+@given(
+    side=st.sampled_from([2, 5, 8]),
+    parts=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+    training=st.booleans(),
+    where=st.integers(0, 5),
+    place=st.integers(0, 10_000),
+)
+def test_nan_is_never_turned_into_a_number(side, parts, training, where, place):
+    torch.manual_seed(0)
+    layers, x = block(5, 6, *parts).train(training), torch.randn(2, 5, side, side)
+    gradient = torch.randn_like(layers(x))
+    tensors = [x, gradient, *layers.parameters()]
+    poisoned = tensors[where % len(tensors)].data.view(-1)
+    poisoned[place % len(poisoned)] = torch.nan
+    quick, wanted = plainnet.accelerate(layers), [x.requires_grad_(), *layers.parameters()]
+
+    expected, found = layers(x), quick(x)
+    with torch.no_grad():
+        assert quick(x).isnan()[expected.isnan()].all()
+    assert found.isnan()[expected.isnan()].all()
+    gradients = (torch.autograd.grad(y, wanted, gradient) for y in (found, expected))
+    for ours, theirs in zip(*gradients, strict=True):
+        assert ours.isnan()[theirs.isnan()].all()
+
+
+def test_results_repeat_bit_for_bit():
+    layers, x = nn.Sequential(block(3, 70), block(70, 140)), torch.randn(40, 3, 12, 12)
+    quick = plainnet.accelerate(layers)
+    first, *others = (torch.autograd.grad(quick(x).square().sum(), list(layers.parameters())) for _ in range(4))
+    assert all(all(map(torch.equal, first, other)) for other in others)
+
+
+def test_without_openmp_the_kernels_run_on_python_threads(monkeypatch):
+    monkeypatch.setattr("plainnet.engine.cpu.threads._openmp_parallel", lambda: None)
+    with computing("exact", 3):
+        assert_close_to_float64(block(20, 70), torch.randn(30, 20, 9, 9))
+
+
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="this processor cannot run AVX2")
+def test_avx2_kernels_compile_once_with_a_message_and_no_c_compiler(tmp_path):
+    script = """
+import torch, test_kernels as t
+t.assert_close_to_float64(t.block(37, 70), torch.randn(9, 37, 9, 6))
+t.assert_close_to_float64(t.block(32, 48), torch.randn(9, 32, 2, 2))
+from plainnet.engine.cpu import target, winograd_kernels
+print(target.LANES, winograd_kernels.convolve.cache_hits)
+"""
+    here = Path(__file__).parent
+    environment = os.environ | {
+        "NUMBA_CPU_NAME": "haswell",
+        "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma",
+        "NUMBA_CACHE_DIR": str(tmp_path),
+        "PYTHONPATH": os.pathsep.join([str(here), str(here.parent)]),
+        "PATH": "",
+    }
+    cold, warm = (
+        subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True) for _ in "12"
+    )
+    assert (cold.stdout, cold.stderr.count("Compiling")) == ("8 0\n", 1), cold.stderr
+    assert (warm.stdout, warm.stderr) == ("8 1\n", "")

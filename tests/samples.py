@@ -1,0 +1,90 @@
+"""Small data sets in every layout, made from seeded noise."""
+
+import gzip
+import io
+import json
+import pickle
+import struct
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from PIL import Image
+
+COLOURS = ("red", "green", "blue")
+REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
+needs_real_data = pytest.mark.skipif(not REAL_DATA.exists(), reason="the real data sets are not beside the checkout")
+
+
+def make_images(count, seed=0, side=32):
+    """Noise that is brighter in the channel of its label, so it can be learnt in a few steps."""
+    labels = np.arange(count) % 3
+    images = np.random.default_rng(seed).integers(0, 128, (count, side, side, 3), dtype=np.uint8)
+    images[np.arange(count), :, :, labels] += 127
+    return images, labels
+
+
+def write_folders(root, images, labels, classes=COLOURS):
+    for index, (image, label) in enumerate(zip(images, labels, strict=True)):
+        (root / classes[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(root / classes[label] / f"{index:03}.png")
+    return root
+
+
+def planes(images):
+    return images.transpose(0, 3, 1, 2).reshape(len(images), -1)
+
+
+def write_cifar_binary(root, train, test, hundred=False):
+    root.mkdir(parents=True, exist_ok=True)
+    for name, (images, labels) in zip(_cifar_names(hundred), (train, test), strict=True):
+        columns = [np.full(len(labels), 19)] * hundred + [labels, planes(images)]
+        (root / f"{name}.bin").write_bytes(np.column_stack(columns).astype(np.uint8).tobytes())
+    (root / ("fine_label_names.txt" if hundred else "batches.meta.txt")).write_text("\n".join(COLOURS) + "\n\n")
+    return root
+
+
+def write_cifar_python(root, train, test, hundred=False, protocol=2):
+    root.mkdir(parents=True, exist_ok=True)
+    prefix = b"fine_" if hundred else b""
+    for name, (images, labels) in zip(_cifar_names(hundred), (train, test), strict=True):
+        batch = {b"data": planes(images), prefix + b"labels": labels.tolist()}
+        (root / name).write_bytes(pickle.dumps(batch, protocol))
+    meta = {prefix + b"label_names": [name.encode() for name in COLOURS]}
+    (root / ("meta" if hundred else "batches.meta")).write_bytes(pickle.dumps(meta, protocol))
+    return root
+
+
+def _cifar_names(hundred):
+    return ("train", "test") if hundred else ("data_batch_1", "test_batch")
+
+
+def write_idx(root, train, test, zipped=True):
+    root.mkdir(parents=True, exist_ok=True)
+    for prefix, (images, labels) in (("train", train), ("t10k", test)):
+        for kind, array in (("images-idx3", images[..., 0]), ("labels-idx1", labels.astype(np.uint8))):
+            content = struct.pack(f">{array.ndim + 1}I", 0x800 + array.ndim, *array.shape) + array.tobytes()
+            path = root / f"{prefix}-{kind}-ubyte{'.gz' if zipped else ''}"
+            path.write_bytes(gzip.compress(content) if zipped else content)
+    return root
+
+
+def png(image):
+    Image.fromarray(image).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def write_parquet(root, train, test, columns=("img", "label")):
+    root.mkdir(parents=True, exist_ok=True)
+    metadata = {"huggingface": json.dumps({"info": {"features": {columns[1]: {"names": COLOURS}}}})}
+    for split, (images, labels) in (("train", train), ("test", test)):
+        table = {columns[0]: [{"bytes": png(image), "path": ""} for image in images], columns[1]: labels}
+        pyarrow.parquet.write_table(pyarrow.table(table, metadata=metadata), root / f"{split}-00000-of-00001.parquet")
+    return root
+
+
+def snapshot(folder):
+    """Every file and folder below `folder`, with its content."""
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}

@@ -1,0 +1,56 @@
+import pytest
+import torch
+from float64_reference import relative_error
+from torch.nn import functional as F
+
+import plainnet
+from plainnet.training.initialisation import initialise_whitened
+from plainnet.training.muon import Muon, orthogonalise
+from plainnet.training.recipes import RECIPES
+
+
+def by_singular_values(matrix):
+    left, values, right = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
+    for _ in range(3):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    return left * values @ right
+
+
+@pytest.mark.parametrize("shape", [(16, 144), (64, 27)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.05)])
+def test_orthogonalising_applies_the_polynomial_to_each_singular_value(shape, dtype, tolerance):
+    matrix = torch.randn(shape) * 1e-4
+    assert relative_error(orthogonalise(matrix.to(dtype)), by_singular_values(matrix)) < tolerance
+    assert not orthogonalise(torch.zeros(shape, dtype=dtype)).any()
+
+
+def test_muon_steps_by_the_formula():
+    weight = torch.nn.Parameter(torch.randn(9, 4, 3, 3))
+    muon, expected, velocity = Muon([weight], 0.1, 0.6, torch.float32), weight.detach().double(), 0
+    for gradient in torch.randn(3, *weight.shape):
+        velocity = 0.6 * velocity + gradient
+        update = by_singular_values((gradient + 0.6 * velocity).flatten(1)).view(weight.shape)
+        expected = expected * 3 / expected.norm() - 0.1 * update
+        weight.grad = gradient.clone()
+        muon.step()
+    assert relative_error(weight, expected) < 1e-5
+
+
+def test_the_first_layer_whitens_and_is_frozen():
+    net, images = plainnet.build("vgg11_cifar"), F.avg_pool2d(torch.randn(50, 3, 33, 33), 2, 1) * 4
+    initialise_whitened(net, images)
+    responses = F.conv2d(images, net.features[0].weight).transpose(0, 1).flatten(1)
+    torch.testing.assert_close(responses[:27].cov(), torch.eye(27), atol=0.02, rtol=0)
+    torch.testing.assert_close(responses[27:54], -responses[:27])
+    assert not net.features[0].weight.requires_grad
+
+
+def test_grey_images_leave_no_silent_filter():
+    net, images = plainnet.build("vgg11_cifar"), torch.randn(20, 1, 32, 32).expand(-1, 3, -1, -1)
+    initialise_whitened(net, images)
+    assert net.features[:2](images).std((0, 2, 3)).min() > 0.25
+
+
+def test_schedules():
+    assert [RECIPES["tuned"].rate_factor(progress) for progress in (0, 0.25, 1)] == [1, 0.75, 0]
+    assert [RECIPES["classic"].rate_factor(progress) for progress in (0, 1 / 3, 1)] == pytest.approx([1, 0.75, 0])
