@@ -13,6 +13,7 @@ hypothesis.settings.load_profile("seeded")
 def seeded_and_elsewhere(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,10 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+import torch
 from PIL import Image
+
+import plainnet
 
 COLOURS = ("red", "green", "blue")
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -83,6 +86,13 @@ def write_parquet(root, train, test, columns=("img", "label")):
         table = {columns[0]: [{"bytes": png(image), "path": ""} for image in images], columns[1]: labels}
         pyarrow.parquet.write_table(pyarrow.table(table, metadata=metadata), root / f"{split}-00000-of-00001.parquet")
     return root
+
+
+def hollow_state(name, **options):
+    """A network's state dict in a few bytes: every tensor is one zero, repeated."""
+    with torch.device("meta"):
+        state = plainnet.build(name, **options).state_dict()
+    return {key: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape) for key, tensor in state.items()}
 
 
 def snapshot(folder):

@@ -1,4 +1,4 @@
-"""Train and run VGG networks quickly, on an ordinary CPU."""
+"""Train and run AlexNet and VGG quickly, on an ordinary CPU."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

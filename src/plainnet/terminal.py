@@ -3,7 +3,7 @@
 import sys
 import time
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -19,6 +19,15 @@ def printable(text: object) -> str:
 def say(message: str) -> None:
     if not _quiet.get():
         print(printable(message), file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    """For what the user must hear even in a quiet run."""
+    print(printable(f"Warning: {message}"), file=sys.stderr, flush=True)
+
+
+def abridged(names: Sequence[str]) -> str:
+    return ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
 
 
 @contextmanager

@@ -60,6 +60,26 @@ def test_predict_prints_a_line_for_each_image(command, trained, photos):
     assert len(lines[0]["top"]) == 2 and set(lines[0]["top"][0]) == {"label", "index", "probability"}
 
 
+def test_summary(command):
+    listing = command("summary")[1].splitlines()
+    assert [line.split()[0] for line in listing if "ImageNet" in line][-2:] == ["vgg19_bn", "alexnet"]
+    shown = command("summary", "alexnet_2012")[1]
+    assert all(figure in shown for figure in ("96 x 55 x 55", "60,965,224", "659,272", "243.9 MB"))
+    assert json.loads(command("summary", "vgg16", "--size", 64, "--json")[1])["layers"][0]["shape"] == [64, 64, 64]
+
+
+def test_network_flags_reach_the_model_file(command, photos):
+    flags = "--activation tanh --no-lrn --pooling plain --dropout 0.1 --batch-norm --width 0.25 --dense 8,4 --size 16"
+    command("train", photos, *f"--arch alexnet_cifar --epochs 1 --out run --drop-conv conv3 --kernel 5 {flags}".split())
+    assert len(plainnet.load("run").options.given()) == 10
+    layers = [layer["name"] for layer in json.loads(command("summary", "run", "--json")[1])["layers"]]
+    assert " ".join(layers).startswith("conv1 bn1 tanh1 pool1 conv2 bn2 tanh2 pool2 conv4 bn4 tanh4 pool5")
+    assert (
+        json.loads(command("evaluate", "run", "run", "--data", photos, "--protocol", "flip", "--json")[1])["images"]
+        == 12
+    )
+
+
 def test_names_stay_text(command, trained, photos):
     model = plainnet.load(trained.run)
     model.classes = ["[bold]", "\x1b[2J", "=1+1"]
@@ -89,6 +109,12 @@ def test_names_stay_text(command, trained, photos):
         ("predict MODEL PHOTOS --out cut.safetensors", "must end in .csv"),
         ("predict MODEL PHOTOS --out nowhere/table.csv", "Cannot write"),
         ("predict MODEL PHOTOS --top 0", "at least 1"),
+        ("predict MODEL PHOTOS --std 1,2", "three finite numbers"),
+        ("train PHOTOS --arch alexnet --size 62", "minimum is 63"),
+        ("train PHOTOS --dense 5x5", "--dense takes numbers"),
+        ("train PHOTOS --scale 20", "at least 32"),
+        ("evaluate MODEL --data PHOTOS --scales 8", "from 32"),
+        ("summary vgg17", "'vgg17'"),
     ],
 )
 def test_a_mistake_gets_one_message_and_changes_nothing(command, trained, photos, tmp_path, arguments, cause):

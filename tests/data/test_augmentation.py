@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -5,22 +7,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import make_images
 
-from plainnet.data.augmentation import Augmentation, epoch_batches
+from plainnet.data.augmentation import Augmentation, Batches, colour_offsets
+from plainnet.data.preprocessing import Preprocessing
 
 PIXELS = torch.from_numpy(make_images(40, side=8)[0])
+STRETCHED, PLAIN = Preprocessing(size=8), Augmentation(shift=0, border="black", mirror="never")
 
 
-def epoch_in_order(augmentation, epoch=0):
-    pixels, rows = map(
-        torch.cat, zip(*epoch_batches(PIXELS, torch.arange(40), augmentation, 16, 0, epoch), strict=True)
-    )
+def epoch_in_order(augmentation, epoch=0, pixels=PIXELS, preprocessing=STRETCHED):
+    pixels, rows = map(torch.cat, zip(*Batches(pixels, preprocessing, augmentation, 16, 0).epoch(epoch), strict=True))
     return pixels[rows.argsort()]
 
 
 @given(images=st.integers(2, 40), batch_size=st.integers(2, 50))
 def test_every_image_comes_once_and_never_alone(images, batch_size):
-    plain = Augmentation(shift=0, border="black", mirror="never")
-    batches = list(epoch_batches(PIXELS[:images], torch.arange(images), plain, batch_size, 0, 0))
+    batches = list(Batches(PIXELS[:images], STRETCHED, PLAIN, batch_size, 0).epoch(0))
     assert sorted(torch.cat([rows for _, rows in batches]).tolist()) == list(range(images))
     assert all(2 <= len(rows) <= max(3, batch_size) and torch.equal(pixels, PIXELS[rows]) for pixels, rows in batches)
 
@@ -43,3 +44,34 @@ def test_alternate_mirroring_shows_the_other_side_next_epoch():
     )
     assert torch.equal(first.flip(2), second)
     assert 10 < (first == PIXELS).flatten(1).all(1).sum() < 30
+
+
+def test_colour_noise_worked_by_hand():
+    # Eigenvalues 0.25, 0.04 and 0.01, along (0.8, 0.6, 0), (0, 0, 1) and (-0.6, 0.8, 0).
+    covariance = np.array([[0.1636, 0.1152, 0], [0.1152, 0.0964, 0], [0, 0, 0.04]])
+    expected = [0.8 * 0.025 - 0.6 * 0.003, 0.6 * 0.025 + 0.8 * 0.003, -0.008]
+    assert colour_offsets(covariance, np.array([[0.1, -0.2, 0.3]]))[0] == pytest.approx(expected)
+
+
+def test_colour_noise_comes_from_the_training_set_and_is_drawn_for_each_use():
+    pixels = torch.zeros(2000, 8, 8, 3, dtype=torch.uint8)
+    pixels[:, :4, :, 0] = 255  # only red varies, with variance 1/4
+    first, second = (epoch_in_order(replace(PLAIN, colour_noise=0.1), epoch, pixels) - pixels for epoch in (0, 1))
+    assert first[..., 0].std().item() == pytest.approx(255 * 0.1 / 4, rel=0.05) and first[..., 1:].abs().max() < 1e-6
+    assert first.std((1, 2)).max() < 1e-4 and not torch.equal(first, second)
+
+
+@pytest.mark.parametrize(("crop_from", "lefts"), [("whole", range(13)), ("central square", range(5, 8))])
+def test_crops_reach_everywhere_they_may(crop_from, lefts):
+    places = np.stack([*np.indices((10, 20)), np.zeros((10, 20))], axis=2).astype(np.uint8)
+    crops = epoch_in_order(
+        replace(PLAIN, crop_from=crop_from), 0, [places] * 200, Preprocessing(size=8, scales=(10, 10))
+    )
+    assert set(crops[:, 0, 0, 0].tolist()) == {0, 1, 2} and set(crops[:, 0, 0, 1].tolist()) == set(lefts)
+
+
+def test_scale_jitter_spans_its_range():
+    ramp = np.tile(np.arange(0, 256, 4, dtype=np.uint8)[:, None, None], (1, 90, 3))
+    crops = epoch_in_order(PLAIN, 0, [ramp] * 300, Preprocessing(size=28, scales=(32, 64))).float()
+    scales = 256 * 20 / (crops[:, 24, 0, 0] - crops[:, 4, 0, 0])
+    assert (scales.min(), scales.mean(), scales.max()) == pytest.approx((32, 48, 64), abs=1.5)

@@ -3,11 +3,10 @@
 import gc
 import hashlib
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+from loopback import serving
 from samples import make_images, write_cifar_binary, write_idx
 
 import plainnet
@@ -15,44 +14,19 @@ from plainnet.data import known
 from plainnet.data.sources import read_dataset
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        fault, content = self.server.fault, self.server.files[Path(self.path).name]
-        if not self.path.startswith("/moved/"):
-            self.send_response(302)
-            self.send_header("Location", f"/moved{self.path}")
-            self.end_headers()
-            return
-        self.server.served += 1
-        self.send_response(404 if fault == "missing" else 200)
-        if fault != "cut with no length":
-            self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        self.wfile.write(content[::-1] if fault == "changed" else content[:100] if "cut" in fault else content)
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv("PLAINNET_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     public, splits = tmp_path / "public", (make_images(9), make_images(6, seed=1))
     write_idx(public, *splits)
     for number in (10, 100):
         folder = write_cifar_binary(tmp_path / str(number) / "batches", *splits, hundred=number == 100)
         shutil.make_archive(public / f"cifar-{number}-binary", "gztar", folder.parent)
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.fault, server.served = {path.name: path.read_bytes() for path in public.iterdir()}, "", 0
+    with serving({path.name: path.read_bytes() for path in public.iterdir()}) as server:
         for name, download in known.DOWNLOADS.items():
             checksums = {file: f"md5:{hashlib.md5(server.files[file]).hexdigest()}" for file in download.files}
-            monkeypatch.setitem(
-                known.DOWNLOADS, name, known.Download(f"http://127.0.0.1:{server.server_port}/", checksums)
-            )
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+            monkeypatch.setitem(known.DOWNLOADS, name, known.Download(server.url, checksums))
         yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize("name", known.DOWNLOADS)

@@ -217,7 +217,7 @@ def test_other_convolutions_run_on_pytorch(x, options):
 @pytest.mark.parametrize(
     "pool", [nn.MaxPool2d(3, 2), nn.MaxPool2d(2, 1), nn.MaxPool2d(2, ceil_mode=True), nn.AvgPool2d(2)]
 )
-def test_other_pools_run_on_pytorch(pool):
+def test_other_pools_are_right(pool):
     layers, x = nn.Sequential(nn.Conv2d(3, 6, 3), pool), torch.randn(2, 3, 9, 9)
     assert_close(accelerate(layers)(x), layers(x))
 

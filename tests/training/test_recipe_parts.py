@@ -4,9 +4,10 @@ from float64_reference import relative_error
 from torch.nn import functional as F
 
 import plainnet
-from plainnet.training.initialisation import initialise_whitened
+from plainnet.training.history import rate_factor
+from plainnet.training.initialisation import initialise
 from plainnet.training.muon import Muon, orthogonalise
-from plainnet.training.recipes import RECIPES
+from plainnet.training.recipes import CLASSIC, TUNED, TUNED_UNNORMALISED
 
 
 def by_singular_values(matrix):
@@ -26,7 +27,7 @@ def test_orthogonalising_applies_the_polynomial_to_each_singular_value(shape, dt
 
 def test_muon_steps_by_the_formula():
     weight = torch.nn.Parameter(torch.randn(9, 4, 3, 3))
-    muon, expected, velocity = Muon([weight], 0.1, 0.6, torch.float32), weight.detach().double(), 0
+    muon, expected, velocity = Muon([{"params": [weight]}], 0.1, 0.6, torch.float32), weight.detach().double(), 0
     for gradient in torch.randn(3, *weight.shape):
         velocity = 0.6 * velocity + gradient
         update = by_singular_values((gradient + 0.6 * velocity).flatten(1)).view(weight.shape)
@@ -38,7 +39,7 @@ def test_muon_steps_by_the_formula():
 
 def test_the_first_layer_whitens_and_is_frozen():
     net, images = plainnet.build("vgg11_cifar"), F.avg_pool2d(torch.randn(50, 3, 33, 33), 2, 1) * 4
-    initialise_whitened(net, images)
+    initialise(net, "whitened", images)
     responses = F.conv2d(images, net.features[0].weight).transpose(0, 1).flatten(1)
     torch.testing.assert_close(responses[:27].cov(), torch.eye(27), atol=0.02, rtol=0)
     torch.testing.assert_close(responses[27:54], -responses[:27])
@@ -47,10 +48,23 @@ def test_the_first_layer_whitens_and_is_frozen():
 
 def test_grey_images_leave_no_silent_filter():
     net, images = plainnet.build("vgg11_cifar"), torch.randn(20, 1, 32, 32).expand(-1, 3, -1, -1)
-    initialise_whitened(net, images)
+    initialise(net, "whitened", images)
     assert net.features[:2](images).std((0, 2, 3)).min() > 0.25
 
 
 def test_schedules():
-    assert [RECIPES["tuned"].rate_factor(progress) for progress in (0, 0.25, 1)] == [1, 0.75, 0]
-    assert [RECIPES["classic"].rate_factor(progress) for progress in (0, 1 / 3, 1)] == pytest.approx([1, 0.75, 0])
+    assert [rate_factor(TUNED, step, 12, []) for step in (0, 3, 12)] == [1, 0.75, 0]
+    assert [rate_factor(CLASSIC, step, 12, []) for step in (0, 4, 12)] == pytest.approx([1, 0.75, 0])
+    assert rate_factor(TUNED_UNNORMALISED, 0, 1000, []) < 0.05
+
+
+def test_without_batch_norm_every_layer_starts_at_its_scale():
+    net, x = plainnet.build("alexnet_cifar").eval(), torch.randn(8, 3, 32, 32)
+    initialise(net, "unit_variance", x)
+    deviations = {}
+    for name in ("conv2", "conv5", "fc7"):
+        net.layer(name).register_forward_hook(
+            lambda module, args, y, name=name: deviations.update({name: y.std().item()})
+        )
+    net(x)
+    assert deviations == pytest.approx({"conv2": 64, "conv5": 1, "fc7": 1}, rel=1e-3)

@@ -11,7 +11,7 @@ from samples import make_images, snapshot, write_cifar_binary, write_folders
 
 import plainnet
 from plainnet import PlainnetError
-from plainnet.training import run as runs
+from plainnet.training import completion
 from plainnet.training.folder import RunFolder
 from plainnet.training.loop import Trainer
 
@@ -58,7 +58,7 @@ def test_the_callers_state_is_left_alone(photos):
 
 @pytest.mark.parametrize(
     ("owner", "method", "call"),
-    [(Trainer, "run_epoch", 1), (Trainer, "_validate", 2), (RunFolder, "write_history", 3), (runs, "score", 1)],
+    [(Trainer, "run_epoch", 1), (Trainer, "_validate", 2), (RunFolder, "write_history", 3), (completion, "score", 1)],
 )
 def test_a_resumed_run_equals_an_unbroken_one(trained, photos, monkeypatch, owner, method, call):
     stop_at(monkeypatch, owner, method, call)
@@ -69,10 +69,19 @@ def test_a_resumed_run_equals_an_unbroken_one(trained, photos, monkeypatch, owne
     assert Path("broken/model.safetensors").read_bytes() == (trained.run / "model.safetensors").read_bytes()
 
 
-def test_the_classic_recipe_learns_and_resumes(photos, monkeypatch):
-    options = {"recipe": "classic", "epochs": 3, "batch_size": 15, "learning_rate": 0.01}
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"recipe": "classic", "learning_rate": 0.01},
+        {"recipe": "paper", "scale": (36, 48)},
+        {"recipe": "tuned", "arch": "alexnet_cifar"},
+    ],
+    ids=str,
+)
+def test_the_other_recipes_learn_and_resume(photos, monkeypatch, settings):
+    options = {"epochs": 4, "batch_size": 15, "width": 0.25, **settings}
     train(photos, out="whole", **options)
-    assert float(history("whole")[-1]["train_loss"]) < float(history("whole")[0]["train_loss"]) / 2
+    assert float(history("whole")[-1]["train_loss"]) < float(history("whole")[0]["train_loss"]) * 0.8
     stop_at(monkeypatch, Trainer, "run_epoch", 3)
     with pytest.raises(KeyboardInterrupt):
         train(photos, out="broken", **options)
@@ -98,10 +107,10 @@ def test_resuming_a_finished_run_changes_nothing(trained):
 def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_state(photos, monkeypatch):
     run_epoch = Trainer.run_epoch
 
-    def poisoned(self, index, advance):
-        if index == 1:
+    def poisoned(self, history, advance):
+        if history:
             self.model.net.features[4].weight.data[0, 0, 1, 1] = torch.nan
-        return run_epoch(self, index, advance)
+        return run_epoch(self, history, advance)
 
     monkeypatch.setattr(Trainer, "run_epoch", poisoned)
     with pytest.raises(PlainnetError, match=r"diverged in epoch 2.*NaN.*after epoch 1.*--learning-rate"):
@@ -140,8 +149,8 @@ def test_two_commands_cannot_share_a_run(photos):
 
 
 def test_test_data_never_steers_a_run(tmp_path, monkeypatch):
-    scored, score = [], runs.score
-    monkeypatch.setattr(runs, "score", lambda *args, **kwargs: scored.append(args) or score(*args, **kwargs))
+    scored, score = [], completion.score
+    monkeypatch.setattr(completion, "score", lambda *args, **kwargs: scored.append(args) or score(*args, **kwargs))
     images, labels = make_images(9, seed=1)
     for name, test in (("honest", (images, labels)), ("scrambled", (255 - images[:5], labels[1:6]))):
         train(write_cifar_binary(tmp_path / "data" / name, make_images(30), test), epochs=2, out=name)

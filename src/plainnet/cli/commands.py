@@ -1,4 +1,4 @@
-"""The commands and their options."""
+"""The commands. Flags that several of them share are in `options`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,9 +7,13 @@ import typer
 from typer import Argument, Option
 
 import plainnet
-from plainnet.cli import output
-from plainnet.data.known import NAMES
+from plainnet.cli import options as flags
+from plainnet.cli import output, tables
+from plainnet.cli.options import numbers
+from plainnet.errors import check_choice
 from plainnet.nets.architectures import ARCHITECTURES
+from plainnet.nets.options import Options, vary
+from plainnet.nets.summary import summarise
 
 app = typer.Typer(
     help=plainnet.__doc__,
@@ -20,41 +24,48 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-DATA_HELP = f"A folder, an archive, or one of: {', '.join(NAMES)}."
-DEVICE = Option(metavar="NAME", help="auto, cpu, cuda or mps.")
-PRECISION = Option(metavar="NAME", help="exact (float32) or fast.")
-ModelSource = Annotated[str, Argument(metavar="MODEL", help="A run folder or a model file.")]
-Threads = Annotated[int | None, Option(metavar="N", help="CPU threads. By default, the cores available.")]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-
 
 @app.command()
 def train(
-    data: Annotated[str, Argument(metavar="DATA", help=DATA_HELP)],
+    data: Annotated[str, Argument(metavar="DATA", help=flags.DATA_HELP)],
     arch: Annotated[
-        str | None, Option(metavar="NAME", help=f"{', '.join(ARCHITECTURES)}. By default, chosen from the data.")
+        str | None, Option(metavar="NAME", help="See `plainnet summary`. By default, chosen for you.")
     ] = None,
-    recipe: Annotated[str, Option(metavar="NAME", help="tuned or classic.")] = "tuned",
+    weights: Annotated[str | None, Option(metavar="MODEL", help="Start from this model, or a shallower one.")] = None,
+    recipe: Annotated[str, Option(metavar="NAME", help="tuned, classic or paper.")] = "tuned",
     epochs: Annotated[int | None, Option(metavar="N", help="By default, the recipe's.")] = None,
     seed: Annotated[int, Option(metavar="N", help="Decides the splits, the first weights and the batches.")] = 0,
     out: Annotated[Path | None, Option(metavar="RUN", help="The run folder. By default, a new one in runs/.")] = None,
     batch_size: Annotated[int | None, Option(metavar="N", help="By default, the recipe's.")] = None,
     learning_rate: Annotated[float | None, Option(metavar="RATE", help="By default, the recipe's.")] = None,
-    mirror: Annotated[
-        bool | None, Option(help="Mirror training images. By default, only CIFAR and Fashion-MNIST.")
+    mirror: Annotated[bool | None, Option(help="Mirror training images. By default, only where harmless.")] = None,
+    scale: Annotated[
+        str | None, Option(metavar="S[,S]", help="Train on crops of images with this short side, or one in this range.")
     ] = None,
     validation: Annotated[
         float | None, Option(metavar="SHARE", help="The share of the training images to hold out for validation.")
     ] = None,
-    device: Annotated[str, DEVICE] = "auto",
-    precision: Annotated[str, PRECISION] = "fast",
-    threads: Threads = None,
-    as_json: Json = False,
+    activation: flags.Activation = None,
+    lrn: flags.Lrn = None,
+    pooling: flags.Pooling = None,
+    dropout: flags.Dropout = None,
+    batch_norm: flags.BatchNorm = None,
+    width: flags.Width = None,
+    dense: flags.Dense = None,
+    size: flags.Size = None,
+    drop_conv: flags.DropConv = None,
+    kernel: flags.Kernel = None,
+    device: Annotated[str, flags.DEVICE] = "auto",
+    precision: Annotated[str, flags.PRECISION] = "fast",
+    threads: flags.Threads = None,
+    as_json: flags.Json = False,
 ) -> None:
     """Train a network, then score it once on held-out images."""
+    network = flags.network_options(locals())
     model = plainnet.train(
         data,
         arch=arch,
+        weights=weights,
         recipe=recipe,
         epochs=epochs,
         seed=seed,
@@ -62,10 +73,12 @@ def train(
         batch_size=batch_size,
         learning_rate=learning_rate,
         mirror=mirror,
+        scale=numbers("scale", scale, int),
         validation=validation,
         device=device,
         precision=precision,
         threads=threads,
+        **network,
     )
     output.show_run(model, as_json)
 
@@ -74,43 +87,91 @@ def train(
 def resume(
     run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")],
     data: Annotated[str | None, Option("--data", metavar="DATA", help="Where the data is, if it has moved.")] = None,
-    device: Annotated[str | None, DEVICE] = None,
-    precision: Annotated[str | None, PRECISION] = None,
-    threads: Threads = None,
-    as_json: Json = False,
+    device: Annotated[str | None, flags.DEVICE] = None,
+    precision: Annotated[str | None, flags.PRECISION] = None,
+    threads: flags.Threads = None,
+    as_json: flags.Json = False,
 ) -> None:
-    """Carry a stopped run on from its last whole epoch, with the settings that it began with."""
+    """Carry a stopped run on from its last whole epoch."""
     output.show_run(plainnet.resume(run, data=data, device=device, precision=precision, threads=threads), as_json)
 
 
 @app.command()
 def evaluate(
-    model: ModelSource,
-    data: Annotated[str, Option("--data", metavar="DATA", help=DATA_HELP)],
+    models: Annotated[list[str], Argument(metavar="MODEL...", help=f"{flags.MODEL_HELP} Several make an ensemble.")],
+    data: Annotated[str, Option("--data", metavar="DATA", help=flags.DATA_HELP)],
     split: Annotated[
         str | None, Option(metavar="NAME", help="train, validation, test or all. By default, the held-out images.")
     ] = None,
-    device: Annotated[str, DEVICE] = "auto",
-    precision: Annotated[str, PRECISION] = "exact",
-    threads: Threads = None,
-    as_json: Json = False,
+    protocol: Annotated[str, Option(metavar="NAME", help="center, flip, ten-crop, dense or multi-crop.")] = "center",
+    scales: Annotated[
+        str | None, Option(metavar="Q,Q,...", help="Short sides to test at, or `paper` for VGG's three.")
+    ] = None,
+    arch: flags.CheckpointArch = None,
+    classes: flags.Classes = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    device: Annotated[str, flags.DEVICE] = "auto",
+    precision: Annotated[str, flags.PRECISION] = "exact",
+    threads: flags.Threads = None,
+    as_json: flags.Json = False,
 ) -> None:
-    """Measure a model's top-1 and top-5 accuracy."""
-    score = plainnet.evaluate(model, data, split=split, device=device, precision=precision, threads=threads)
+    """Measure top-1 and top-5 accuracy."""
+    stated, sides = flags.checkpoint_options(locals()), "paper" if scales == "paper" else numbers("scales", scales, int)
+    loaded = [plainnet.load(model, device, **stated) for model in models]
+    score = plainnet.evaluate(
+        loaded, data, split=split, protocol=protocol, scales=sides, precision=precision, threads=threads
+    )
     output.show_score(score, as_json)
 
 
 @app.command()
 def predict(
-    model: ModelSource,
+    model: Annotated[str, Argument(metavar="MODEL", help=flags.MODEL_HELP)],
     paths: Annotated[list[str], Argument(metavar="PATH...", help="Images, or folders of them.")],
     top: Annotated[int, Option(metavar="K", help="How many classes to give for each image.")] = 5,
     out: Annotated[Path | None, Option(metavar="FILE.csv", help="Write a table with a row for each image.")] = None,
-    device: Annotated[str, DEVICE] = "auto",
-    precision: Annotated[str, PRECISION] = "exact",
-    threads: Threads = None,
-    as_json: Json = False,
+    arch: flags.CheckpointArch = None,
+    classes: flags.Classes = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    device: Annotated[str, flags.DEVICE] = "auto",
+    precision: Annotated[str, flags.PRECISION] = "exact",
+    threads: flags.Threads = None,
+    as_json: flags.Json = False,
 ) -> None:
     """Name the likeliest classes of each image."""
-    predictions = plainnet.load(model, device).predictions(paths, top, precision, threads)
-    output.show_predictions(predictions, out, as_json)
+    loaded = plainnet.load(model, device, **flags.checkpoint_options(locals()))
+    output.show_predictions(loaded.predictions(paths, top, precision, threads), out, as_json)
+
+
+@app.command()
+def summary(
+    network: Annotated[
+        str | None, Argument(metavar="[ARCH|MODEL]", help="Without one, list the architectures.")
+    ] = None,
+    arch: flags.CheckpointArch = None,
+    activation: flags.Activation = None,
+    lrn: flags.Lrn = None,
+    pooling: flags.Pooling = None,
+    dropout: flags.Dropout = None,
+    batch_norm: flags.BatchNorm = None,
+    width: flags.Width = None,
+    dense: flags.Dense = None,
+    size: flags.Size = None,
+    drop_conv: flags.DropConv = None,
+    kernel: flags.Kernel = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show each layer's shape, parameters, work and receptive field."""
+    changes = flags.network_options(locals())
+    if network is None:
+        tables.show_architectures(as_json)
+        return
+    if Path(network).exists():
+        model = plainnet.load(network, arch=arch)
+        name, changes, classes = model.architecture, model.options.given() | changes, len(model.classes)
+    else:
+        check_choice("architecture or model", network, ARCHITECTURES)
+        name, classes = network, ARCHITECTURES[network].classes
+    tables.show_summary(name, summarise(vary(name, Options(**changes)), classes), as_json)

@@ -1,46 +1,98 @@
-"""An epoch of shuffled, shifted and mirrored batches. It depends on the seed and the epoch's number alone."""
+"""An epoch of shuffled and augmented batches. It depends on the seed and the epoch's number alone."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
+
+from plainnet.data.preprocessing import Pixels, Preprocessing, centre, colour_moments
 
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
+    """Stretched images are shifted. Images that keep their shape are cropped, at a scale drawn for each."""
+
     shift: int
     """The most pixels that an image moves in each direction."""
     border: Literal["reflect", "black"]
     """What a shift uncovers."""
     mirror: Literal["never", "random", "alternate"]
     """`alternate` mirrors each image at random once, and then turns it over every epoch, so both sides are seen."""
+    crop_from: Literal["whole", "central square"] = "whole"
+    colour_noise: float = 0.0
+    """The standard deviation of the alphas in AlexNet's colour noise."""
 
 
-def batch_count(images: int, batch_size: int) -> int:
-    """Batches are made as equal as they can be, so none is left with a single image."""
-    return max(1, min(math.ceil(images / batch_size), images // 2))
+def colour_offsets(covariance: np.ndarray, alphas: np.ndarray) -> np.ndarray:
+    """AlexNet, section 4.1: [p1, p2, p3] [a1 l1, a2 l2, a3 l3]^T for each row of `alphas`, the largest l first."""
+    eigenvalues, eigenvectors = np.linalg.eigh(covariance)
+    eigenvectors *= np.sign(eigenvectors[abs(eigenvectors).argmax(0), range(3)])  # the same signs on every machine
+    return (alphas * eigenvalues[::-1]) @ eigenvectors[:, ::-1].T
 
 
-def epoch_batches(
-    pixels: Tensor, labels: Tensor, augmentation: Augmentation, batch_size: int, seed: int, epoch: int
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Every image once, as uint8 (images, height, width, 3) with its label."""
-    count, random = len(pixels), np.random.default_rng([seed, 1, epoch])
-    order = random.permutation(count)
-    shifts = random.integers(-augmentation.shift, augmentation.shift, (count, 2), endpoint=True)
-    if augmentation.mirror == "alternate":
-        mirrored = (np.random.default_rng([seed, 2]).integers(2, size=count) + epoch) % 2 == 1
-    else:
-        mirrored = (random.integers(2, size=count) == 1) & (augmentation.mirror == "random")
-    for rows in np.array_split(order, batch_count(count, batch_size)):
-        yield _move(pixels, rows, shifts[rows], mirrored[rows], augmentation.border), labels[torch.from_numpy(rows)]
+@dataclass(frozen=True)
+class Batches:
+    pixels: Pixels
+    preprocessing: Preprocessing
+    augmentation: Augmentation
+    batch_size: int
+    seed: int
+
+    def __len__(self) -> int:
+        """Batches are made as equal as they can be, so none is left with a single image."""
+        return max(1, min(math.ceil(len(self.pixels) / self.batch_size), len(self.pixels) // 2))
+
+    @cached_property
+    def _colour_covariance(self) -> np.ndarray:
+        return colour_moments(self.pixels)[1]
+
+    def epoch(self, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Every image once: (images, size, size, 3) in 0..255, and the rows that they came from."""
+        augmentation, count, random = self.augmentation, len(self.pixels), np.random.default_rng([self.seed, 1, epoch])
+        order = random.permutation(count)
+        shifts = random.integers(-augmentation.shift, augmentation.shift, (count, 2), endpoint=True)
+        if augmentation.mirror == "alternate":
+            mirrored = (np.random.default_rng([self.seed, 2]).integers(2, size=count) + epoch) % 2 == 1
+        else:
+            mirrored = (random.integers(2, size=count) == 1) & (augmentation.mirror == "random")
+        for rows in np.array_split(order, len(self)):
+            if isinstance(self.pixels, Tensor):
+                batch = _shift(self.pixels, rows, shifts[rows], mirrored[rows], augmentation.border)
+            else:
+                crops = [self._crop(self.pixels[row], random)[:, :: -1 if mirrored[row] else 1] for row in rows]
+                batch = torch.from_numpy(np.stack(crops))
+            if augmentation.colour_noise:
+                alphas = random.normal(0, augmentation.colour_noise, (len(rows), 3))
+                batch = (
+                    batch
+                    + torch.from_numpy(255 * colour_offsets(self._colour_covariance, alphas)).float()[:, None, None]
+                )
+            yield batch, torch.from_numpy(rows)
+
+    def _crop(self, image: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """A random crop of the image as it would be with a random short side. Only the crop is resampled."""
+        size, stored = self.preprocessing.size, min(image.shape[:2])
+        scale = int(random.integers(*self.preprocessing.scales or (size, size), endpoint=True))
+        image = centre(image, stored) if self.augmentation.crop_from == "central square" else image
+        top, left = (int(random.integers(side * scale // stored - size, endpoint=True)) for side in image.shape[:2])
+        if scale == stored:
+            return image[top : top + size, left : left + size]
+        box = (
+            left * stored / scale,
+            top * stored / scale,
+            (left + size) * stored / scale,
+            (top + size) * stored / scale,
+        )
+        return np.asarray(Image.fromarray(image).resize((size, size), Image.Resampling.BILINEAR, box))
 
 
-def _move(pixels: Tensor, rows: np.ndarray, shifts: np.ndarray, mirrored: np.ndarray, border: str) -> Tensor:
+def _shift(pixels: Tensor, rows: np.ndarray, shifts: np.ndarray, mirrored: np.ndarray, border: str) -> Tensor:
     """Select, shift and mirror in one gather."""
     _, height, width, _ = pixels.shape
     down = np.arange(height) + shifts[:, :1]  # (images, height): the source of each output row

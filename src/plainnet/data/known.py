@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ DOWNLOADS = {
     ),
 }
 NAMES = ("digits", *DOWNLOADS)
+RUN_MARKER = "settings.json"
+"""Tells a run folder from data or weights of the same name."""
 
 CIFAR10_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 FASHION_CLASSES = (
@@ -70,12 +74,25 @@ FASHION_LABEL_DIGESTS = (
 )
 
 
+@cache
+def imagenet_classes() -> dict[str, str]:
+    """Names by wnid, in the order of the public weights' outputs."""
+    lines = Path(__file__).with_name("imagenet_classes.txt").read_text(encoding="utf-8").splitlines()
+    return dict(line.split(" ", 1) for line in lines if not line.startswith("#"))
+
+
+def are_characters(classes: Sequence[str]) -> bool:
+    """Whether the classes are digits or letters, which no recipe mirrors by itself."""
+    return all(len(name) == 1 or name.isdigit() for name in classes)
+
+
 def _letters(classes: Sequence[str]) -> set[str]:
     return {re.sub(r"[\W_]", "", name.lower()) for name in classes}
 
 
 def mirroring_is_harmless(classes: Sequence[str]) -> bool:
-    """True only for CIFAR and Fashion-MNIST. A mirrored digit, letter or X-ray is another thing."""
+    """True only for CIFAR, Fashion-MNIST and ImageNet. A mirrored digit, letter or X-ray is another thing."""
     names = _letters(classes)
     is_cifar100 = len(names) == 100 and names >= _letters(_SOME_CIFAR100_CLASSES)
-    return is_cifar100 or names in (_letters(CIFAR10_CLASSES), _letters(FASHION_CLASSES))
+    is_imagenet = set(classes) <= imagenet_classes().keys()
+    return is_cifar100 or is_imagenet or names in (_letters(CIFAR10_CLASSES), _letters(FASHION_CLASSES))

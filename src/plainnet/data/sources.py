@@ -7,8 +7,8 @@ import numpy as np
 
 from plainnet.cache import cache_folder
 from plainnet.data.dataset import UNSPLIT, Dataset, Part, join_parts
-from plainnet.data.known import DOWNLOADS, NAMES
-from plainnet.data.layouts import read_layout
+from plainnet.data.known import DOWNLOADS, NAMES, RUN_MARKER
+from plainnet.data.layouts import read_layout, table
 from plainnet.data.tree import read_tree
 from plainnet.errors import PlainnetError
 
@@ -16,21 +16,28 @@ DataSource = str | os.PathLike[str]
 
 
 def locate(source: DataSource) -> str:
-    """A known name, or an absolute path. A name always means the public set: write `./mnist` for a folder."""
-    if isinstance(source, str) and source in NAMES:
-        return source
+    """A known name, or an absolute path. The user's own folder comes before a public set of the same name."""
     path = Path(source).expanduser()
+    is_users_data = path.is_dir() and any(path.iterdir()) and not (path / RUN_MARKER).exists()
+    if isinstance(source, str) and source in NAMES and not is_users_data:
+        return source
     if not source or not path.exists():
-        raise PlainnetError(f"There is no data at '{source}'. Give a folder, an archive or one of: {', '.join(NAMES)}.")
+        cure = f"Give a folder, an archive, a label table or one of: {', '.join(NAMES)}."
+        raise PlainnetError(f"There is no data at '{source}'. {cure}")
     return str(path.resolve())
 
 
 def read_dataset(source: DataSource) -> Dataset:
-    location = locate(source)
+    return read_located(locate(source))
+
+
+def read_located(location: str) -> Dataset:
     if location == "digits":
         return _digits()
     path = _download(location) if location in DOWNLOADS else Path(location)
     try:
+        if path.is_file() and path.suffix.lower() in table.SUFFIXES:
+            return table.read(path)
         return read_layout(read_tree(path), path)
     except OSError as error:
         raise PlainnetError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error

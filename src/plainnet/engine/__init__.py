@@ -16,7 +16,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def accelerate(module: Module, precision: str = "exact", frozen: bool = False) -> Module:
-    """A stand-in for `module` whose 3x3 convolutions, with their batch norm, ReLU and pooling, run faster.
+    """A stand-in for `module` whose 3x3 convolutions, batch norm, ReLU, LRN and pooling run faster.
 
     The two share parameters, buffers, hooks and training mode. With `frozen`, the stand-in is instead a snapshot
     in evaluation mode, whose weights are prepared once; gradients still reach the input.

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from plainnet.engine.cpu.memory import Workspace
-from plainnet.engine.patterns import Block, is_plain, match_block, match_convolution, pytorch_is_watching
-from plainnet.engine.strides import Layout, convolves_channels_last, dense, layout_after
+from plainnet.engine.patterns import Block, Step, is_plain, match_convolution, match_step, pytorch_is_watching
+from plainnet.engine.strides import Layout, dense, is_dense, layout_after, works_channels_last
 
 if TYPE_CHECKING:
     from plainnet.engine.cpu.convolution import PreparedFilters
@@ -43,26 +43,28 @@ class Executor:
             _intercepting.reset(token)
 
     def run_layers(self, layers: Sequence[nn.Module], x: Any) -> Any:
-        """Apply `layers` in turn. Between fused blocks, maps stay in the kernels' own layout."""
+        """Apply `layers` in turn. Between matched steps, maps stay in the kernels' own layout."""
         while layers:
             with torch._C.DisableTorchFunction():
-                blocks, covered = _leading_blocks(layers, x)
-                if blocks:
-                    x = self.run_blocks(blocks, x)
-            if not blocks:
+                steps, covered = _leading_steps(layers, x)
+                if steps:
+                    x = self.run_steps(steps, x)
+            if not steps:
                 x, covered = layers[0](x), 1
             layers = layers[covered:]
         return x
 
-    def run_blocks(self, blocks: Sequence[Block], x: Tensor) -> Tensor:
-        from plainnet.engine.cpu import block as fused  # compiles, so not before the first convolution
-        from plainnet.engine.cpu import layout as packing
+    def run_steps(self, steps: Sequence[Step], x: Tensor) -> Tensor:
+        from plainnet.engine.cpu import block, neighbourhood, packing  # these compile, so not before they are needed
 
         layout = Layout(x.shape, x.stride())
-        maps = packing.Pack.apply(x, dense(x.shape, convolves_channels_last(blocks[0], layout)), self._workspace)
-        for block in blocks:
-            maps = fused.run_block(maps, block, self._workspace, self._prepared_filters(block.weight))
-            layout = layout_after(block, layout)
+        maps = packing.Pack.apply(x, dense(x.shape, works_channels_last(steps[0], layout)), self._workspace)
+        for step in steps:
+            if isinstance(step, Block):
+                maps = block.run_block(maps, step, self._workspace, self._prepared_filters(step.weight))
+            else:
+                maps = neighbourhood.Neighbourhood.apply(maps, step, self._workspace)
+            layout = layout_after(step, layout)
         return packing.Unpack.apply(maps, layout, self._workspace)
 
     def _prepared_filters(self, weight: Tensor) -> "PreparedFilters | None":
@@ -74,16 +76,18 @@ class Executor:
         return self._prepared[id(weight)][1]
 
 
-def _leading_blocks(layers: Sequence[nn.Module], x: Any) -> tuple[list[Block], int]:
-    """The blocks that `layers` begins with, and how many layers they cover."""
-    blocks: list[Block] = []
+def _leading_steps(layers: Sequence[nn.Module], x: Any) -> tuple[list[Step], int]:
+    """The steps that `layers` begins with, and how many layers they cover."""
+    steps: list[Step] = []
     covered = 0
     if is_plain(x) and not pytorch_is_watching():
         layout = Layout(x.shape, x.stride())
-        while covered < len(layers) and (match := match_block(layers[covered:], layout.shape)):
-            blocks.append(match[0])
+        while covered < len(layers) and (match := match_step(layers[covered:], layout.shape, packed=bool(steps))):
+            if not isinstance(match[0], Block) and not is_dense(layout):  # PyTorch would keep its odd strides
+                break
+            steps.append(match[0])
             covered, layout = covered + match[1], layout_after(match[0], layout)
-    return blocks, covered
+    return steps, covered
 
 
 class _TakeConvolutions(TorchFunctionMode):
@@ -98,5 +102,5 @@ class _TakeConvolutions(TorchFunctionMode):
         if func is torch.conv2d and args and is_plain(args[0]) and not pytorch_is_watching():
             block = match_convolution(args[0].shape, *args[1:], **kwargs)
             if block is not None:
-                return self.executor.run_blocks([block], args[0])
+                return self.executor.run_steps([block], args[0])
         return func(*args, **kwargs)

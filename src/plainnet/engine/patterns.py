@@ -30,6 +30,28 @@ class Block:
         return images, len(self.weight), height + 2 * self.padding - 2, width + 2 * self.padding - 2
 
 
+@dataclass(frozen=True)
+class ResponseNorm:
+    """Local response normalisation with the usual power of 0.75."""
+
+    size: int
+    alpha: float
+    k: float
+
+
+@dataclass(frozen=True)
+class MaxPool:
+    side: int
+    stride: int
+    padding: int
+
+    def side_after(self, side: int) -> int:
+        return (side + 2 * self.padding - self.side) // self.stride + 1
+
+
+Step = Block | ResponseNorm | MaxPool
+
+
 def has_hooks(module: nn.Module) -> bool:
     return any(getattr(module, table) or getattr(nn.modules.module, f"_global{table}") for table in _HOOKS)
 
@@ -76,8 +98,10 @@ def pytorch_is_watching() -> bool:
     )
 
 
-def _is_square(value: Any, side: int) -> bool:
-    return tuple(value) in ((side,), (side, side)) if isinstance(value, tuple | list) else value == side
+def _square(value: Any) -> int | None:
+    """The side, where a layer's setting is one whole number for both axes."""
+    sides = set(value) if isinstance(value, tuple | list) and len(value) <= 2 else {value}
+    return sides.pop() if len(sides) == 1 and all(isinstance(side, int) for side in sides) else None
 
 
 def _fits(tensor: Tensor | None, channels: int) -> bool:
@@ -96,8 +120,8 @@ def match_convolution(
     """The block for `torch.conv2d` on an input of `shape`. Anything doubtful is left to PyTorch and its errors."""
     if isinstance(padding, str):
         padding = {"valid": 0, "same": 1}.get(padding)
-    border = next((size for size in range(3) if _is_square(padding, size)), None)
-    if border is None or groups != 1 or not (_is_square(stride, 1) and _is_square(dilation, 1)):
+    border = _square(padding)
+    if border is None or not 0 <= border <= 2 or (groups, _square(stride), _square(dilation)) != (1, 1, 1):
         return None
     if len(shape) != 4 or not is_plain(weight) or weight.shape[1:] != (shape[1], 3, 3) or not _fits(bias, len(weight)):
         return None
@@ -121,17 +145,34 @@ def uses_batch_statistics(norm: nn.BatchNorm2d | None) -> bool:
     return norm is not None and (norm.training or norm.running_mean is None)
 
 
-def _is_pool(module: Any, shape: Sequence[int]) -> bool:
-    return (
-        acts_as(module, nn.MaxPool2d)
-        and all(map(_is_square, (module.kernel_size, module.stride, module.padding, module.dilation), (2, 2, 0, 1)))
-        and not module.return_indices
-        and all(side >= 2 and not (module.ceil_mode and side % 2) for side in shape[2:])
-    )
+def _match_pool(module: Any, shape: Sequence[int]) -> MaxPool | None:
+    if not acts_as(module, nn.MaxPool2d) or module.return_indices or _square(module.dilation) != 1:
+        return None
+    side, stride, padding = map(_square, (module.kernel_size, module.stride, module.padding))
+    if not side or not stride or padding is None or not (stride > 0 and 0 <= padding <= side // 2):
+        return None
+    spares = [size + 2 * padding - side for size in shape[2:]]
+    fits = all(spare >= 0 and not (module.ceil_mode and spare % stride) for spare in spares)
+    return MaxPool(side, stride, padding) if fits else None
 
 
-def match_block(layers: Sequence[Any], shape: Sequence[int]) -> tuple[Block, int] | None:
-    """The longest block at the start of `layers`, and how many of them it covers."""
+def _match_response_norm(module: Any, shape: Sequence[int]) -> ResponseNorm | None:
+    if not acts_as(module, nn.LocalResponseNorm) or len(shape) != 4 or shape[0] < 1 or min(shape[1:]) < 2:
+        return None
+    usual = module.size in (3, 5, 7, 9) and module.beta == 0.75 and module.k > 0
+    return ResponseNorm(module.size, module.alpha, module.k) if usual else None
+
+
+def match_step(layers: Sequence[Any], shape: Sequence[int], packed: bool) -> tuple[Step, int] | None:
+    """The step at the start of `layers`, and how many of them it covers.
+
+    A pool does too little to repay a change of layout, so it is taken only if the maps are `packed` already.
+    """
+    single = _match_response_norm(layers[0], shape) or (_match_pool(layers[0], shape) if packed else None)
+    return (single, 1) if single else _match_block(layers, shape)
+
+
+def _match_block(layers: Sequence[Any], shape: Sequence[int]) -> tuple[Block, int] | None:
     conv = layers[0]
     if not acts_as(conv, nn.Conv2d) or conv.padding_mode != "zeros":
         return None
@@ -144,7 +185,7 @@ def match_block(layers: Sequence[Any], shape: Sequence[int]) -> tuple[Block, int
             block = replace(block, norm=layer)
         elif block.relu is None and acts_as(layer, nn.ReLU):
             block = replace(block, relu=layer, relu_follows_pool=block.pool)
-        elif not block.pool and _is_pool(layer, shape):
+        elif not block.pool and _match_pool(layer, shape) == MaxPool(2, 2, 0):
             block = replace(block, pool=True)
         else:
             break

@@ -1,9 +1,9 @@
-"""Work out the strides that PyTorch would have given a block's output."""
+"""Work out the strides that PyTorch would have given a step's output."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from plainnet.engine.patterns import Block
+from plainnet.engine.patterns import Block, MaxPool, ResponseNorm, Step
 
 
 class Layout(NamedTuple):
@@ -29,8 +29,13 @@ def looks_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
-def convolves_channels_last(block: Block, source: Layout) -> bool:
-    return looks_channels_last(*source) or looks_channels_last(block.weight.shape, block.weight.stride())
+def works_channels_last(step: Step, source: Layout) -> bool:
+    by_weight = isinstance(step, Block) and looks_channels_last(step.weight.shape, step.weight.stride())
+    return by_weight or looks_channels_last(*source)
+
+
+def is_dense(layout: Layout) -> bool:
+    return any(tuple(layout.strides) == dense(layout.shape, order).strides for order in (False, True))
 
 
 def _copied(layout: Layout) -> Layout:
@@ -39,12 +44,21 @@ def _copied(layout: Layout) -> Layout:
     return dense(layout.shape, False) if channels == 1 or height * width == 1 else layout
 
 
-def layout_after(block: Block, source: Layout) -> Layout:
-    images, channels, height, width = shape = block.convolved_shape(source.shape)
-    layout = dense(shape, convolves_channels_last(block, source))
+def layout_after(step: Step, source: Layout) -> Layout:
+    if isinstance(step, ResponseNorm):
+        return dense(source.shape, looks_channels_last(*source))
+    return _pooled(step, source) if isinstance(step, MaxPool) else _after_block(step, source)
+
+
+def _pooled(pool: MaxPool, source: Layout) -> Layout:
+    return dense((*source.shape[:2], *map(pool.side_after, source.shape[2:])), looks_channels_last(*source))
+
+
+def _after_block(block: Block, source: Layout) -> Layout:
+    layout = dense(block.convolved_shape(source.shape), works_channels_last(block, source))
     relu_copies = block.relu is not None and not block.relu.inplace
     if block.norm is not None or (relu_copies and not block.relu_follows_pool):
         layout = _copied(layout)
     if block.pool:
-        layout = dense((images, channels, height // 2, width // 2), looks_channels_last(*layout))
+        layout = _pooled(MaxPool(2, 2, 0), layout)
     return _copied(layout) if relu_copies and block.relu_follows_pool else layout

@@ -1,5 +1,6 @@
-"""A network with its classes and preprocessing, and the file that holds them."""
+"""A network with its classes and preprocessing, and the files that hold them."""
 
-from plainnet.model.model import Model, load
+from plainnet.model.loading import load
+from plainnet.model.model import Model
 
 __all__ = ["Model", "load"]

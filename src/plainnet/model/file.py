@@ -10,7 +10,7 @@ import safetensors.torch
 from torch import Tensor
 
 from plainnet.errors import PlainnetError
-from plainnet.files import write_file
+from plainnet.files import replacing
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.safetensors"
@@ -40,33 +40,45 @@ def parse_record(text: str | bytes, kind: type[Record], origin: Path) -> Record:
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], record: Any) -> None:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    write_file(path, safetensors.torch.save(plain, {_METADATA_KEY: dump_record(record)}))
+    with replacing(path) as partial:
+        mode = partial.stat().st_mode
+        try:
+            safetensors.torch.save_file(plain, partial, {_METADATA_KEY: dump_record(record)})
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
+        partial.chmod(mode)  # safetensors makes its files private
 
 
-def read_tensors(path: Path, kind: type[Record]) -> tuple[dict[str, Tensor], Record]:
+def is_safetensors(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(9)[8:] == b"{"  # its JSON header follows the header's length
+
+
+def read_safetensors(path: Path) -> tuple[dict[str, Tensor], str | None]:
+    """The tensors, and plainnet's record if there is one."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            text = (file.metadata() or {}).get(_METADATA_KEY)
-            if text is None:
-                raise PlainnetError(f"{path} was not written by plainnet: it names no architecture or classes.")
-            record = parse_record(text, kind, path)
             # Copies, since a mapped file that is overwritten later would take the process down.
-            return {name: file.get_tensor(name).clone() for name in file.keys()}, record  # noqa: SIM118
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            return tensors, (file.metadata() or {}).get(_METADATA_KEY)
     except safetensors.SafetensorError as error:
-        raise PlainnetError(f"{path} is cut off, damaged or not a safetensors file. Use another copy.") from error
+        raise PlainnetError(f"{path} is cut off or damaged. Use another copy.") from error
     except OSError as error:
         raise PlainnetError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
-def check_tensors(found: dict[str, Tensor], expected: dict[str, Tensor], origin: Path, owner: str) -> None:
-    """Refuse, with the first mismatch, rather than load in part."""
-    for name in {**expected, **found}:
+def first_mismatch(found: dict[str, Tensor], expected: dict[str, Tensor]) -> str | None:
+    for name in expected | found:
         if name not in found:
-            problem = f"{name} is missing"
-        elif name not in expected:
-            problem = f"{name} has no place in it"
-        elif found[name].shape != expected[name].shape:
-            problem = f"{name} is {tuple(found[name].shape)}, not {tuple(expected[name].shape)}"
-        else:
-            continue
+            return f"{name} is missing"
+        if name not in expected:
+            return f"{name} has no place in it"
+        if found[name].shape != expected[name].shape:
+            return f"{name} is {tuple(found[name].shape)}, not {tuple(expected[name].shape)}"
+    return None
+
+
+def check_tensors(found: dict[str, Tensor], expected: dict[str, Tensor], origin: Path, owner: str) -> None:
+    """Refuse rather than load in part."""
+    if problem := first_mismatch(found, expected):
         raise PlainnetError(f"{origin} does not fit {owner}: {problem}.")

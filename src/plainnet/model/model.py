@@ -1,10 +1,11 @@
-"""A trained model: predict with it, save it, load it."""
+"""A network with its classes and preprocessing: predict with it, and save it."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -15,20 +16,20 @@ from plainnet.data.preprocessing import Preprocessing
 from plainnet.data.tree import walk
 from plainnet.engine import accelerate
 from plainnet.errors import NotFiniteError, PlainnetError
-from plainnet.model.file import MODEL_FILE, check_tensors, read_tensors, write_tensors
+from plainnet.model.file import write_tensors
 from plainnet.model.provenance import Provenance
-from plainnet.nets.architectures import find_architecture
-from plainnet.nets.builder import Network, build
-from plainnet.runtime import choose_device, computing
-from plainnet.terminal import say
+from plainnet.nets.builder import Network
+from plainnet.nets.options import Options, vary
+from plainnet.runtime import computing
 
-_BATCH_SIZE = 250
+_MOST_IMAGES_PER_BATCH, _MOST_PIXELS_PER_BATCH = 250, 32 * 227 * 227
 
 
 class Guess(TypedDict):
     label: str
     index: int
     probability: float
+    wnid: NotRequired[str]
 
 
 class Prediction(TypedDict):
@@ -36,57 +37,60 @@ class Prediction(TypedDict):
     top: list[Guess]
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Description:
-    """The metadata of a model file."""
-
-    architecture: str
-    classes: tuple[str, ...]
-    preprocessing: Preprocessing
-    provenance: Provenance | None = None
-
-    def __post_init__(self) -> None:
-        size = find_architecture(self.architecture).input_size
-        if self.preprocessing.size != size:
-            raise PlainnetError(f"{self.architecture} takes {size} pixels, not {self.preprocessing.size}")
-
-
 @dataclass(kw_only=True, eq=False)
-class Model:
-    net: Network = field(repr=False)
-    """The plain PyTorch module."""
+class Description:
+    """All of a model but its weights. A model file holds it as metadata."""
+
     architecture: str
+    options: Options = field(default_factory=Options)
     classes: list[str]
+    wnids: list[str] | None = field(default=None, repr=False)
+    """The WordNet id of each class, for ImageNet models."""
     preprocessing: Preprocessing
     provenance: Provenance | None = field(default=None, repr=False)
 
+    def __post_init__(self) -> None:
+        size = vary(self.architecture, self.options).size
+        if self.preprocessing.size != size:
+            raise PlainnetError(f"{self.architecture} takes {size} pixels, not {self.preprocessing.size}")
+        if self.wnids is not None and len(self.wnids) != len(self.classes):
+            raise PlainnetError("there must be a wnid for each class")
+
+
+def images_per_batch(height: int, width: int) -> int:
+    return max(1, min(_MOST_IMAGES_PER_BATCH, _MOST_PIXELS_PER_BATCH // (height * width)))
+
+
+def checked_logits(logits: Tensor) -> Tensor:
+    if not logits.isfinite().all():
+        raise NotFiniteError("The model's output is NaN or infinite: its weights are damaged or have diverged.")
+    return logits.cpu()
+
+
+@dataclass(kw_only=True, eq=False)
+class Model(Description):
+    net: Network = field(repr=False)
+    """The plain PyTorch module."""
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model file, which is all that `load` needs."""
-        description = _Description(
-            architecture=self.architecture,
-            classes=tuple(self.classes),
-            preprocessing=self.preprocessing,
-            provenance=self.provenance,
-        )
+        description = Description(**{part.name: getattr(self, part.name) for part in fields(Description)})
         write_tensors(Path(path).expanduser(), self.net.state_dict(), description)
 
-    def logits(
-        self, images: Sequence[ImageSource], precision: str = "exact", threads: int | None = None
-    ) -> Iterator[Tensor]:
-        """(images, classes) on the CPU, a batch at a time."""
-        quick, device = accelerate(self.net, precision), next(self.net.parameters()).device
-        for start in range(0, len(images), _BATCH_SIZE):
-            pixels = self.preprocessing.pixels(images[start : start + _BATCH_SIZE]).to(device)
-            modes = {layer: layer.training for layer in self.net.modules()}
-            try:
-                with computing(precision, threads), torch.no_grad():
-                    logits = quick.eval()(self.preprocessing.normalise(pixels)).cpu()
-            finally:
-                for layer, training in modes.items():
-                    layer.training = training
-            if not logits.isfinite().all():
-                raise NotFiniteError("The model's output is NaN or infinite: its weights are damaged or have diverged.")
-            yield logits
+    def inputs(self, pixels: Tensor) -> Tensor:
+        """(images, height, width, 3) in 0..255 as the network takes them, on its device."""
+        return self.preprocessing.normalise(pixels.to(next(self.net.parameters()).device))
+
+    @contextmanager
+    def inference(self, precision: str, threads: int | None, quick: Network | None = None) -> Iterator[Network]:
+        """Yields the accelerated network in evaluation mode, and puts every mode back afterwards."""
+        modes = {layer: layer.training for layer in self.net.modules()}
+        try:
+            with computing(precision, threads), torch.no_grad():
+                yield (quick or accelerate(self.net, precision)).eval()
+        finally:
+            for layer, training in modes.items():
+                layer.training = training
 
     def predict(self, images: ImageSource | Iterable[ImageSource], top: int = 5) -> Prediction | list[Prediction]:
         """The `top` likeliest classes of a path, PIL image or array. A list, batch or folder of them gives a list."""
@@ -105,13 +109,24 @@ class Model:
         if top < 1:
             raise PlainnetError(f"top must be at least 1, not {top}.")
         sources = [source for image in images for source in _expand(image)]
-        rows = (row for logits in self.logits(sources, precision, threads) for row in logits.softmax(1).numpy())
-        for source, probabilities in zip(sources, rows, strict=True):
-            best = np.argsort(-probabilities, kind="stable")[:top].tolist()
-            yield Prediction(
-                path=os.fspath(source) if isinstance(source, str | os.PathLike) else None,
-                top=[Guess(label=self.classes[i], index=i, probability=float(probabilities[i])) for i in best],
-            )
+        quick, size = (
+            accelerate(self.net, precision),
+            images_per_batch(self.preprocessing.size, self.preprocessing.size),
+        )
+        for start in range(0, len(sources), size):
+            batch = sources[start : start + size]
+            with self.inference(precision, threads, quick):  # left again before the caller's code runs
+                logits = checked_logits(quick(self.inputs(self.preprocessing.pixels(batch))))
+            for source, probabilities in zip(batch, logits.softmax(1).numpy(), strict=True):
+                best = np.argsort(-probabilities, kind="stable")[:top].tolist()
+                path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+                yield Prediction(path=path, top=[self._guess(index, float(probabilities[index])) for index in best])
+
+    def _guess(self, index: int, probability: float) -> Guess:
+        guess = Guess(label=self.classes[index], index=index, probability=probability)
+        if self.wnids is not None:
+            guess["wnid"] = self.wnids[index]
+        return guess
 
 
 def _expand(image: ImageSource) -> Sequence[ImageSource]:
@@ -127,31 +142,3 @@ def _expand(image: ImageSource) -> Sequence[ImageSource]:
     if not files:
         raise PlainnetError(f"The folder {image} holds no images.")
     return files
-
-
-def load(source: str | os.PathLike[str], device: str = "cpu") -> Model:
-    """The model in a run folder or a model file, in evaluation mode."""
-    target, path = choose_device(device), Path(source).expanduser()
-    if path.is_dir():
-        path /= MODEL_FILE
-        if not path.exists():
-            raise PlainnetError(f"{source} has no {MODEL_FILE}. Give a run folder that has finished an epoch.")
-    elif not path.exists():
-        raise PlainnetError(f"There is no model at '{source}'. Give a run folder or a model file.")
-    tensors, description = read_tensors(path, _Description)
-    with torch.device("meta"):
-        net = build(description.architecture, len(description.classes))
-    expected = net.state_dict()
-    check_tensors(tensors, expected, path, description.architecture)
-    net.load_state_dict(
-        {name: tensor.to(target, expected[name].dtype) for name, tensor in tensors.items()}, assign=True
-    )
-    if (trained := description.provenance) and trained.epochs_done < trained.epochs_planned:
-        say(f"{source} is unfinished: it has had {trained.epochs_done} of its {trained.epochs_planned} epochs.")
-    return Model(
-        net=net.eval(),
-        architecture=description.architecture,
-        classes=list(description.classes),
-        preprocessing=description.preprocessing,
-        provenance=description.provenance,
-    )

@@ -12,10 +12,11 @@ import filelock
 import numpy as np
 from torch import Tensor
 
+from plainnet.data.known import RUN_MARKER
 from plainnet.errors import PlainnetError
 from plainnet.files import PARTIAL_SUFFIX, write_file
-from plainnet.model.file import MODEL_FILE, Record, dump_record, parse_record, read_tensors, write_tensors
-from plainnet.training.loop import Epoch
+from plainnet.model.file import MODEL_FILE, Record, dump_record, parse_record, read_safetensors, write_tensors
+from plainnet.training.history import Epoch
 from plainnet.training.settings import Settings
 
 _LOCK = ".lock"
@@ -43,7 +44,7 @@ class Result:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.settings_file, self.splits_file = path / "settings.json", path / "splits.json"
+        self.settings_file, self.splits_file = path / RUN_MARKER, path / "splits.json"
         self.checkpoint_file, self.history_file = path / "checkpoint.safetensors", path / "history.csv"
         self.model_file, self.result_file = path / MODEL_FILE, path / "result.json"
 
@@ -98,8 +99,8 @@ class RunFolder:
         write_tensors(self.checkpoint_file, state, _Progress(history))
 
     def read_checkpoint(self) -> tuple[dict[str, Tensor], list[Epoch]]:
-        state, progress = read_tensors(self.checkpoint_file, _Progress)
-        return state, progress.history
+        state, record = read_safetensors(self.checkpoint_file)
+        return state, parse_record(record or "", _Progress, self.checkpoint_file).history
 
     def write_history(self, history: list[Epoch]) -> None:
         text = io.StringIO()

@@ -1,37 +1,93 @@
-"""The tuned recipe's starting weights: a whitening first layer, and later layers that begin near the identity."""
+"""Each recipe's starting weights."""
 
 import torch
 from torch import Tensor, nn
 
 from plainnet.nets.builder import Network
 
-WHITENING_IMAGES = 5000
+SAMPLE_PIXELS = 5000 * 32 * 32
+"""How much of the training set an initialisation looks at."""
 _VARIANCE_FLOOR = 5e-4  # keeps directions with almost no signal from being blown up
+_SCALE_BEFORE_LRN = 64.0  # its constants are made for pixels in 0..255; at unit variance it would do nothing
 
 
 @torch.no_grad()
-def initialise_whitened(net: Network, images: Tensor) -> None:
-    """`images` is a normalised sample of the training set. Freezes all that this recipe does not train."""
-    convs = [layer for layer in net.features if isinstance(layer, nn.Conv2d)]
-    norms = [layer for layer in net.features if isinstance(layer, nn.BatchNorm2d)]
-    _whiten(convs[0], norms[0], images)
-    for conv in convs[1:]:
-        nn.init.dirac_(conv.weight[: conv.in_channels])
-    head = net.classifier
+def initialise(net: Network, method: str, images: Tensor) -> None:
+    """`images` is a normalised sample of the training set. Parameters that are not to be trained are frozen."""
+    if method == "whitened":
+        _for_batch_norm(net, images)
+    elif method == "unit_variance":
+        _with_unit_variance(net, images)
+    elif method in ("alexnet", "glorot"):
+        _as_in_the_papers(net, method)
+
+
+def weighted_layers(net: Network) -> dict[str, nn.Conv2d | nn.Linear]:
+    return {**net.layers(nn.Conv2d), **net.layers(nn.Linear)}
+
+
+def output_scale(net: Network, name: str) -> float:
+    """The standard deviation that the `unit_variance` initialisation gives a layer's output."""
+    architecture = net.architecture
+    feeds_lrn = any(conv.name == name and conv.lrn for conv in architecture.convs)
+    return _SCALE_BEFORE_LRN if feeds_lrn and architecture.activation == "relu" and not architecture.batch_norm else 1.0
+
+
+def _as_in_the_papers(net: Network, method: str) -> None:
+    for name, layer in weighted_layers(net).items():
+        starts_active = name in ("conv2", "conv4", "conv5") or (
+            isinstance(layer, nn.Linear) and layer is not net.head()
+        )
+        if method == "alexnet":
+            layer.weight.normal_(0, 0.01)
+        else:
+            nn.init.xavier_uniform_(layer.weight)
+        layer.get_parameter("bias").fill_(1 if method == "alexnet" and starts_active else 0)
+
+
+def _for_batch_norm(net: Network, images: Tensor) -> None:
+    _whiten_and_pass_through(net, images)
+    head = net.head()
     head.weight.div_(head.weight.std() * head.in_features)
-
-    biases = [bias for bias in (*(conv.bias for conv in convs), head.bias) if bias is not None]
-    for bias in biases:
-        bias.zero_()
-    for parameter in (convs[0].weight, *biases, *(norm.weight for norm in norms)):
-        parameter.requires_grad_(False)
+    for layer in weighted_layers(net).values():
+        layer.get_parameter("bias").zero_().requires_grad_(False)
+    for norm in net.layers(nn.BatchNorm2d).values():
+        norm.weight.requires_grad_(False)
 
 
-def _whiten(conv: nn.Conv2d, norm: nn.BatchNorm2d, images: Tensor) -> None:
+def _with_unit_variance(net: Network, images: Tensor) -> None:
+    """Scale and centre each layer on real images, in order (after Mishkin and Matas, 2016)."""
+    _whiten_and_pass_through(net, images)
+    x, weighted = images[: max(8, len(images) // 20)], weighted_layers(net)
+    for name in net.layer_paths:
+        layer = net.layer(name)
+        x = x if isinstance(layer, nn.Dropout) else layer(x.flatten(1) if isinstance(layer, nn.Linear) else x)
+        if name in weighted:
+            mean = x.mean([axis for axis in range(x.ndim) if axis != 1], keepdim=True)
+            factor = output_scale(net, name) / (x - mean).std().clamp(min=1e-3)
+            weighted[name].weight.mul_(factor)
+            layer.get_parameter("bias").sub_(mean.flatten()).mul_(factor)
+            x = (x - mean) * factor
+    for parameter in net.head().parameters():  # so that the first guesses are nearly even
+        parameter.mul_(0.1)
+
+
+def _whiten_and_pass_through(net: Network, images: Tensor) -> None:
+    """The first layer whitens, if it has the filters for that, and later ones begin near the identity."""
+    first, *others = net.layers(nn.Conv2d).values()
+    if first.out_channels >= 2 * first.weight[0].numel():
+        _whiten(first, next(iter(net.layers(nn.BatchNorm2d).values()), None), images)
+        first.weight.requires_grad_(False)
+    for conv in others:
+        if conv.groups == 1:
+            nn.init.dirac_(conv.weight[: conv.in_channels])
+
+
+def _whiten(conv: nn.Conv2d, norm: nn.BatchNorm2d | None, images: Tensor) -> None:
     """Filters become plus and minus the principal components of the patches, so that ReLU loses nothing."""
     size = conv.weight[0].numel()
     moments, count = torch.zeros(size, size, dtype=torch.float64), 0
-    for chunk in images.split(250):
+    for chunk in images.split(max(1, len(images) // 20)):
         patches = nn.functional.unfold(chunk, conv.kernel_size).transpose(1, 2).reshape(-1, size).double()
         moments, count = moments + patches.T @ patches, count + len(patches)
     variances, components = torch.linalg.eigh(moments / count)
@@ -40,5 +96,5 @@ def _whiten(conv: nn.Conv2d, norm: nn.BatchNorm2d, images: Tensor) -> None:
     variances, components = variances[has_signal], components[:, has_signal]
     filters = (components / (variances + _VARIANCE_FLOOR).sqrt()).T.reshape(-1, *conv.weight.shape[1:])
     conv.weight[: 2 * len(filters)] = torch.cat([filters, -filters])
-    # Batch norm would undo the floor by giving every filter unit variance.
-    norm.weight[: 2 * len(filters)] = (variances / (variances + _VARIANCE_FLOOR)).sqrt().repeat(2)
+    if norm is not None:  # which would undo the floor by giving every filter unit variance
+        norm.weight[: 2 * len(filters)] = (variances / (variances + _VARIANCE_FLOOR)).sqrt().repeat(2)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,10 +46,10 @@ def quickest_dtype(device: torch.device) -> torch.dtype:
 
 
 class Muon(torch.optim.Optimizer):
-    """For filters that batch norm follows: each is rescaled to a fixed norm, in place of weight decay."""
+    """A group with no "weight_decay" is rescaled to a fixed norm instead, which suits filters before batch norm."""
 
-    def __init__(self, filters: Iterable[Tensor], rate: float, momentum: float, dtype: torch.dtype) -> None:
-        super().__init__(filters, {"lr": rate, "momentum": momentum})
+    def __init__(self, groups: Iterable[dict[str, Any]], rate: float, momentum: float, dtype: torch.dtype) -> None:
+        super().__init__(groups, {"lr": rate, "momentum": momentum})
         self.dtype = dtype
 
     @torch.no_grad()
@@ -61,5 +62,8 @@ class Muon(torch.optim.Optimizer):
                 torch.add(weight.grad, velocity, alpha=group["momentum"], out=velocity)
                 nesterov = weight.grad.add_(velocity, alpha=group["momentum"])
                 update = orthogonalise(nesterov.flatten(1).to(self.dtype))
-                weight.mul_(math.sqrt(len(weight)) / weight.norm())
+                if "weight_decay" in group:
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                else:
+                    weight.mul_(math.sqrt(len(weight)) / weight.norm())
                 weight.sub_(weight.grad.copy_(update.view(weight.shape)), alpha=group["lr"])

@@ -1,35 +1,96 @@
 """Which optimiser, at which rate, trains each parameter."""
 
+import math
+from collections.abc import Iterable
+from typing import Any
+
 import torch
-from torch.optim import SGD, Optimizer
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, Optimizer
 
 from plainnet.nets.builder import Network
+from plainnet.training.initialisation import output_scale, weighted_layers
 from plainnet.training.muon import Muon, quickest_dtype
 from plainnet.training.recipes import Recipe
 
-# Beside Muon. Rates are for each image in the batch.
+# SGD beside Muon. Rates are for each image in the batch.
 _SHIFT_RATE, _HEAD_RATE, _SGD_MOMENTUM = 0.053, 1.34, 0.85
+# Adam beside Muon, as multiples of Muon's rate. A dense layer's is also divided by its number of inputs.
+_BIAS_SHARE, _DENSE_SHARE = 0.25, 50.0
+_NEW_HEAD_RATE = 2.0  # divided likewise
+
+
+class PaperSGD(Optimizer):
+    """AlexNet, section 5: v <- momentum v - rate (decay w + gradient), then w <- w + v.
+
+    The rate is inside the velocity, so this parts from `torch.optim.SGD` once the rate changes.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor], rate: float, momentum: float, decay: float) -> None:
+        super().__init__(parameters, {"lr": rate, "momentum": momentum, "weight_decay": decay})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if not self.state[weight]:
+                    self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+                velocity = self.state[weight]["momentum_buffer"].mul_(group["momentum"])
+                velocity.sub_(weight, alpha=group["lr"] * group["weight_decay"]).sub_(weight.grad, alpha=group["lr"])
+                weight.add_(velocity)
 
 
 def make_optimisers(net: Network, recipe: Recipe, batch_size: int, precision: str) -> list[Optimizer]:
+    rate, momentum, decay = recipe.learning_rate, recipe.momentum, recipe.weight_decay
     if recipe.optimiser == "sgd":
-        return [SGD(net.parameters(), recipe.learning_rate, recipe.momentum, weight_decay=recipe.weight_decay)]
-    trained = [parameter for parameter in net.features.parameters() if parameter.requires_grad]
-    filters, shifts = ([parameter for parameter in trained if parameter.ndim == rank] for rank in (4, 1))
+        return [SGD(net.parameters(), rate, momentum, weight_decay=decay)]
+    if recipe.optimiser == "paper_sgd":
+        return [PaperSGD(net.parameters(), rate, momentum, decay)]
+    if recipe.optimiser == "adam":
+        head = net.head()
+        body = [parameter for parameter in net.parameters() if all(parameter is not own for own in head.parameters())]
+        groups = [{"params": body}, {"params": list(head.parameters()), "lr": _NEW_HEAD_RATE / head.in_features}]
+        return [Adam(groups, rate, (momentum, 0.999), weight_decay=decay, fused=True)]  # type: ignore[arg-type]
+    filters = [conv.weight for conv in net.layers(nn.Conv2d).values() if conv.weight.requires_grad]
     dtype = quickest_dtype(filters[0].device) if precision == "fast" else torch.float32
+    if recipe.optimiser == "muon_sgd":
+        return [Muon([{"params": filters}], rate, momentum, dtype), _sgd_beside_muon(net, recipe, batch_size)]
+    # Each layer's steps are in proportion to its first weights, whatever scale the initialisation found for them.
+    sizes = {weight: float(weight.detach().norm()) / math.sqrt(len(weight)) for weight in filters}
+    groups = [{"params": [weight], "lr": rate * size, "weight_decay": decay / size} for weight, size in sizes.items()]
+    return [Muon(groups, rate, momentum, dtype), _adam_beside_muon(net, recipe)]
+
+
+def _sgd_beside_muon(net: Network, recipe: Recipe, batch_size: int) -> Optimizer:
     # The head trains as if its weights were in_features times larger and its logits divided by as much.
     # Doing that through its rate and decay leaves the network a standard one at every step.
-    head_scale = net.classifier.in_features**2
+    head_scale = net.head().in_features ** 2
     shift_decay = recipe.weight_decay * _SHIFT_RATE  # the share of itself that a parameter loses, for each image
+    shifts = [norm.bias for norm in net.layers(nn.BatchNorm2d).values()]
     groups = [
         {"params": shifts, "lr": _SHIFT_RATE * batch_size, "weight_decay": recipe.weight_decay},
         {
-            "params": [net.classifier.weight],
+            "params": [net.head().weight],
             "lr": _HEAD_RATE * batch_size / head_scale,
             "weight_decay": shift_decay / _HEAD_RATE * head_scale,
         },
     ]
-    return [
-        Muon(filters, recipe.learning_rate, recipe.momentum, dtype),
-        SGD(groups, momentum=_SGD_MOMENTUM, nesterov=True),
-    ]
+    return SGD(groups, momentum=_SGD_MOMENTUM, nesterov=True)
+
+
+def _adam_beside_muon(net: Network, recipe: Recipe) -> Optimizer:
+    """Orthogonalising a dense layer of 25,088 by 4,096 would cost more than all the rest of a step."""
+    bias_rate = recipe.learning_rate * _BIAS_SHARE
+    groups: list[dict[str, Any]] = [{"params": norm.parameters()} for norm in net.layers(nn.BatchNorm2d).values()]
+    for name, layer in weighted_layers(net).items():
+        groups.append({"params": [layer.bias], "lr": bias_rate * output_scale(net, name)})
+        if isinstance(layer, nn.Linear):
+            groups.append({"params": [layer.weight], "lr": recipe.learning_rate * _DENSE_SHARE / layer.in_features})
+    return Adam(groups, bias_rate, (0.9, 0.99), fused=True)
+
+
+def blank_state(optimiser: Optimizer, weight: Tensor) -> dict[str, Tensor]:
+    """The names and shapes of what `optimiser` remembers about `weight`."""
+    if isinstance(optimiser, Adam):
+        return {"step": torch.zeros(()), "exp_avg": weight, "exp_avg_sq": weight}
+    return {"momentum_buffer": weight}

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from plainnet.data.augmentation import Augmentation
-from plainnet.errors import PlainnetError
+from plainnet.errors import PlainnetError, check_choice
+from plainnet.nets.architectures import Architecture
 
+RECIPE_NAMES = ("tuned", "classic", "paper")
 _FEWEST_STEPS_PER_EPOCH = 12
 _SMALLEST_DEFAULT_BATCH = 16
 
@@ -15,19 +17,24 @@ _SMALLEST_DEFAULT_BATCH = 16
 class Recipe:
     epochs: int
     batch_size: int
-    optimiser: Literal["muon", "sgd"]
-    """`sgd` trains everything alike. `muon` trains the filters, and leaves shifts and the head to SGD."""
+    optimiser: Literal["muon_sgd", "muon_adam", "adam", "sgd", "paper_sgd"]
+    """With two names, the first trains the filters and the second all else."""
     learning_rate: float
     momentum: float
     weight_decay: float
-    """For a loss that is the batch's mean. Muon rescales its filters instead."""
-    schedule: Literal["linear", "cosine"]
-    """How every rate falls to zero."""
-    label_smoothing: float
-    initialisation: Literal["whitened", "pytorch"]
-    norm_momentum: float
+    """For a loss that is the batch's mean."""
+    schedule: Literal["linear", "cosine", "plateau"]
+    """Rates fall to zero along a line or a cosine, or to a tenth whenever the validation error stalls."""
+    warm_up: float = 0.0
+    """The share of the run over which rates first rise from zero."""
+    label_smoothing: float = 0.0
+    initialisation: Literal["default", "whitened", "unit_variance", "alexnet", "glorot"]
+    standardise: bool = True
+    """Whether pixels get unit variance. Otherwise they keep their range of 255 and only lose their mean."""
+    norm_momentum: float = 0.1
     """The weight of the latest batch in batch norm's running statistics."""
     augmentation: Augmentation
+    """Its shift is for 32 pixels until `adapt_recipe` scales it."""
 
     def __post_init__(self) -> None:
         for name, least in (("epochs", 1), ("batch_size", 2)):
@@ -36,52 +43,111 @@ class Recipe:
         if not 0 < self.learning_rate < 1e30:
             raise PlainnetError(f"learning_rate must be a positive number below 1e30, not {self.learning_rate}.")
 
-    def rate_factor(self, progress: float) -> float:
-        """The share of each initial rate that is left when `progress` (0 to 1) of the run is done."""
-        return 1 - progress if self.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+
+# After David Page's cifar10-fast and Keller Jordan's airbench, on an unchanged VGG.
+TUNED = Recipe(
+    epochs=10,
+    batch_size=500,
+    optimiser="muon_sgd",
+    learning_rate=0.08,
+    momentum=0.6,
+    weight_decay=4e-5,
+    schedule="linear",
+    label_smoothing=0.2,
+    initialisation="whitened",
+    norm_momentum=0.4,
+    augmentation=Augmentation(shift=2, border="reflect", mirror="alternate"),
+)
+
+# Where some layer has no batch norm after it, the size of its weights matters: they are set once and never rescaled.
+TUNED_UNNORMALISED = replace(
+    TUNED,
+    epochs=15,
+    optimiser="muon_adam",
+    learning_rate=0.04,
+    momentum=0.8,
+    weight_decay=0.03,
+    warm_up=0.05,
+    initialisation="unit_variance",
+)
+
+TUNED_FROM_WEIGHTS = replace(
+    TUNED,
+    batch_size=32,
+    optimiser="adam",
+    learning_rate=3e-5,
+    momentum=0.9,
+    weight_decay=0.0,
+    warm_up=0.1,
+    label_smoothing=0.1,
+    initialisation="default",
+    norm_momentum=0.1,
+)
+
+# The usual baseline, as in kuangliu/pytorch-cifar.
+CLASSIC = Recipe(
+    epochs=200,
+    batch_size=128,
+    optimiser="sgd",
+    learning_rate=0.1,
+    momentum=0.9,
+    weight_decay=5e-4,
+    schedule="cosine",
+    initialisation="default",
+    augmentation=Augmentation(shift=4, border="black", mirror="random"),
+)
+
+# Krizhevsky, Sutskever and Hinton (2012), sections 2, 4.1 and 5.
+ALEXNET_PAPER = Recipe(
+    epochs=90,
+    batch_size=128,
+    optimiser="paper_sgd",
+    learning_rate=0.01,
+    momentum=0.9,
+    weight_decay=5e-4,
+    schedule="plateau",
+    initialisation="alexnet",
+    standardise=False,
+    augmentation=Augmentation(shift=4, border="reflect", mirror="random", crop_from="central square", colour_noise=0.1),
+)
+
+# Simonyan and Zisserman (2014), section 3.1.
+VGG_PAPER = replace(
+    ALEXNET_PAPER,
+    epochs=74,
+    batch_size=256,
+    initialisation="glorot",
+    augmentation=replace(ALEXNET_PAPER.augmentation, crop_from="whole"),
+)
 
 
-RECIPES = {
-    # After David Page's cifar10-fast and Keller Jordan's airbench, on an unchanged VGG.
-    "tuned": Recipe(
-        epochs=10,
-        batch_size=500,
-        optimiser="muon",
-        learning_rate=0.08,
-        momentum=0.6,
-        weight_decay=4e-5,
-        schedule="linear",
-        label_smoothing=0.2,
-        initialisation="whitened",
-        norm_momentum=0.4,
-        augmentation=Augmentation(shift=2, border="reflect", mirror="alternate"),
-    ),
-    # The usual baseline, as in kuangliu/pytorch-cifar.
-    "classic": Recipe(
-        epochs=200,
-        batch_size=128,
-        optimiser="sgd",
-        learning_rate=0.1,
-        momentum=0.9,
-        weight_decay=5e-4,
-        schedule="cosine",
-        label_smoothing=0.0,
-        initialisation="pytorch",
-        norm_momentum=0.1,
-        augmentation=Augmentation(shift=4, border="black", mirror="random"),
-    ),
-}
+def choose_recipe(name: str, architecture: Architecture, from_weights: bool) -> Recipe:
+    check_choice("recipe", name, RECIPE_NAMES)
+    all_normalised = architecture.batch_norm and not architecture.dense
+    if name == "paper":
+        return ALEXNET_PAPER if architecture.family == "alexnet" else VGG_PAPER
+    if name == "classic":
+        return CLASSIC if all_normalised and not from_weights else replace(CLASSIC, learning_rate=0.01)
+    return TUNED_FROM_WEIGHTS if from_weights else TUNED if all_normalised else TUNED_UNNORMALISED
 
 
 def adapt_recipe(
-    recipe: Recipe, images: int, mirror: bool, epochs: int | None, batch_size: int | None, learning_rate: float | None
+    recipe: Recipe,
+    images: int,
+    size: int,
+    mirror: bool,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
 ) -> Recipe:
-    """The recipe for a training set of this size, with the user's own settings on top."""
-    if batch_size is None and recipe.optimiser == "muon":  # a short run needs enough steps, however few the images
+    """The recipe for this many images of this size, with the user's own settings on top."""
+    uses_muon = recipe.optimiser.startswith("muon")
+    if batch_size is None and uses_muon:  # a short run needs enough steps, however few the images
         batch_size = min(recipe.batch_size, max(_SMALLEST_DEFAULT_BATCH, images // _FEWEST_STEPS_PER_EPOCH))
     given = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
     adapted = replace(recipe, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
-    if learning_rate is None and recipe.optimiser == "muon":  # its steps have a fixed length, however noisy the batch
+    if learning_rate is None and uses_muon:  # its steps have a fixed length, however noisy the batch
         scaled = recipe.learning_rate * math.sqrt(min(adapted.batch_size, images) / recipe.batch_size)
         adapted = replace(adapted, learning_rate=round(scaled, 4))
-    return adapted if mirror else replace(adapted, augmentation=replace(recipe.augmentation, mirror="never"))
+    augmentation = replace(recipe.augmentation, shift=recipe.augmentation.shift * size // 32)
+    return replace(adapted, augmentation=augmentation if mirror else replace(augmentation, mirror="never"))

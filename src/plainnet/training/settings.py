@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from plainnet.data.preprocessing import Preprocessing
 from plainnet.engine import PRECISIONS
 from plainnet.errors import PlainnetError, check_choice
-from plainnet.nets.architectures import find_architecture
+from plainnet.nets.options import Options, vary
 from plainnet.training.recipes import Recipe
 
 
@@ -15,9 +15,14 @@ class Settings:
     """A known name or an absolute path."""
     data_fingerprint: str
     architecture: str
+    options: Options
+    weights: str | None
+    """The model that the run started from."""
     recipe_name: str
     recipe: Recipe
     preprocessing: Preprocessing
+    images_per_pass: int
+    """A larger batch is run in parts, whose gradients add up."""
     seed: int
     device: str
     precision: str
@@ -25,7 +30,7 @@ class Settings:
     versions: dict[str, str]
 
     def __post_init__(self) -> None:
-        find_architecture(self.architecture)
+        vary(self.architecture, self.options)
         check_choice("precision", self.precision, PRECISIONS)
         check_seed(self.seed)
 

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 from plainnet.engine.cpu import pointwise
 from plainnet.engine.cpu.convolution import PreparedFilters, convolve, filter_gradient
-from plainnet.engine.cpu.layout import as_maps, as_planes
 from plainnet.engine.cpu.memory import Workspace
+from plainnet.engine.cpu.packing import as_maps, as_planes
 from plainnet.engine.cpu.pointwise_kernels import Finish
 from plainnet.engine.patterns import Block, is_plain, uses_batch_statistics
 

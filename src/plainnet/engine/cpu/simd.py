@@ -14,7 +14,7 @@ from plainnet.engine.cpu.target import LANES
 Floats: TypeAlias = Any
 """A float32 tensor in Python, and a pointer to its first element in a kernel."""
 Vector: TypeAlias = Any
-"""LANES floats in a register, with +, - and *."""
+"""LANES floats in a register, with +, -, * and /."""
 
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 VECTOR = ir.VectorType(ir.FloatType(), LANES)
@@ -89,6 +89,11 @@ def where_above(builder: Any, value: Any, bound: Any, chosen: Any, otherwise: An
     return builder.select(above, chosen, otherwise)
 
 
+@instruction(vector_type, vector_type)
+def square_root(builder: Any, value: Any) -> Any:
+    return emit_call(builder, f"llvm.sqrt.v{LANES}f32", VECTOR, value)
+
+
 @instruction(floats_type, types.int64)
 def floats_at(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, ir.FloatType().as_pointer())
@@ -117,4 +122,5 @@ def _define_operator(symbol: Any, left_type: Any, right_type: Any, emit: Callabl
 _define_operator(operator.add, vector_type, vector_type, ir.IRBuilder.fadd)
 _define_operator(operator.sub, vector_type, vector_type, ir.IRBuilder.fsub)
 _define_operator(operator.mul, vector_type, vector_type, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, vector_type, vector_type, ir.IRBuilder.fdiv)
 _define_operator(operator.add, floats_type, types.int64, lambda builder, start, offset: builder.gep(start, [offset]))

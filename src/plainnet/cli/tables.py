@@ -1,0 +1,44 @@
+"""The tables of `plainnet summary`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from plainnet.nets.architectures import ARCHITECTURES, WITH_PUBLIC_WEIGHTS
+from plainnet.nets.summary import Summary, summarise
+
+
+def show_architectures(as_json: bool) -> None:
+    rows = []
+    for name, architecture in ARCHITECTURES.items():
+        totals = summarise(architecture, architecture.classes)
+        rows.append((name, totals.size, totals.parameters, totals.multiply_adds, name in WITH_PUBLIC_WEIGHTS))
+    if as_json:
+        keys = ("architecture", "size", "parameters", "multiply_adds", "public_weights")
+        print(json.dumps([dict(zip(keys, row, strict=True)) for row in rows]))
+        return
+    headings = ("Architecture", "Input", "Parameters", "Multiply-adds", "Public weights")
+    _print_table(headings, [(*row[:-1], "ImageNet" if row[-1] else "") for row in rows])
+
+
+def show_summary(name: str, summary: Summary, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"architecture": name, **asdict(summary)}))
+        return
+    print(f"{name}, for one image of {summary.size} x {summary.size} (the minimum is {summary.minimum_size})\n")
+    rows = [
+        (row.name, " x ".join(map(str, row.shape)), row.parameters or "", row.multiply_adds or "", row.receptive_field)
+        for row in summary.layers
+    ]
+    total = ("Total", "", summary.parameters, summary.multiply_adds, "")
+    _print_table(("Layer", "Output", "Parameters", "Multiply-adds", "Receptive field"), [*rows, total])
+    print(f"\nNeurons: {summary.neurons:,}")
+    weights, outputs = summary.parameter_bytes / 1e6, summary.activation_bytes / 1e6
+    print(f"Memory in float32: {weights:,.1f} MB of parameters, {outputs:,.1f} MB of layer outputs for each image")
+
+
+def _print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    cells = [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in (headings, *rows)]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    for name, *rest in cells:
+        print("  ".join([name.ljust(first), *map(str.rjust, rest, widths)]).rstrip())

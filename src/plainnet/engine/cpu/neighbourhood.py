@@ -1,0 +1,58 @@
+"""Local response normalisation and max pooling as differentiable operations on the kernels' layout."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from plainnet.engine.cpu import neighbourhood_kernels as kernels
+from plainnet.engine.cpu import threads
+from plainnet.engine.cpu.memory import Workspace
+from plainnet.engine.cpu.pointwise import maps
+from plainnet.engine.cpu.target import LANES
+from plainnet.engine.patterns import MaxPool, ResponseNorm, is_plain
+
+
+def _normalise(x: Tensor, dy: Tensor | None, step: ResponseNorm, workspace: Workspace) -> Tensor:
+    pixels, channels, out = math.prod(x.shape[:3]), x.shape[3], workspace.empty(*x.shape)
+    constants = x.new_tensor([step.k, step.alpha / step.size])
+    job = kernels.NormaliseJob(x, dy, out, dy is not None, pixels, channels, step.size // 2, constants)
+    scratch_size = 2 * kernels.PIXELS_PER_TASK * (channels + LANES) + LANES
+    threads.run(kernels.normalise_responses, job, math.ceil(pixels / kernels.PIXELS_PER_TASK), workspace, scratch_size)
+    return out
+
+
+def _pool(x: Tensor, dy: Tensor | None, step: MaxPool, workspace: Workspace) -> Tensor:
+    images, height, width, channels = x.shape
+    y = workspace.empty(images, step.side_after(height), step.side_after(width), channels) if dy is None else dy
+    dx = x if dy is None else workspace.empty(*x.shape)
+    job = kernels.PoolJob(maps(x), maps(y), maps(dx), dy is not None, step.side, step.stride, step.padding)
+    threads.run(kernels.pool_image, job, images, workspace)
+    return y if dy is None else dx
+
+
+def _launch(x: Tensor, dy: Tensor | None, step: ResponseNorm | MaxPool, workspace: Workspace) -> Tensor:
+    """The output, or given its gradient `dy`, the gradient of `x`."""
+    return _pool(x, dy, step, workspace) if isinstance(step, MaxPool) else _normalise(x, dy, step, workspace)
+
+
+class Neighbourhood(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, step: ResponseNorm | MaxPool, workspace: Workspace) -> Tensor:
+        ctx.step, ctx.workspace = step, workspace
+        ctx.save_for_backward(x)
+        return _launch(x, None, step, workspace)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        (x,), step, create_graph = ctx.saved_tensors, ctx.step, torch.is_grad_enabled()
+        if is_plain(dy) and not create_graph:
+            return _launch(x, dy.contiguous(), step, ctx.workspace), None, None
+        with torch.enable_grad():  # for second derivatives and batched gradients
+            if isinstance(step, MaxPool):
+                y = F.max_pool2d(x.permute(0, 3, 1, 2), step.side, step.stride, step.padding)
+            else:
+                y = F.local_response_norm(x.permute(0, 3, 1, 2), step.size, step.alpha, k=step.k)
+            return torch.autograd.grad(y.permute(0, 2, 3, 1), x, dy, create_graph=create_graph)[0], None, None

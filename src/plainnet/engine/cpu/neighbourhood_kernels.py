@@ -1,0 +1,107 @@
+"""Kernels for layers that combine neighbours: local response normalisation, and max pools of any window."""
+
+from typing import Any, NamedTuple
+
+from plainnet.engine.cpu.jit import helper, kernel
+from plainnet.engine.cpu.pointwise_kernels import Maps, clear, pixel
+from plainnet.engine.cpu.simd import Floats, Vector, load, splat, square_root, store, where_above
+from plainnet.engine.cpu.target import LANES
+
+PIXELS_PER_TASK = 32
+
+
+class NormaliseJob(NamedTuple):
+    """y = x d^-0.75, where d = k + c * (sum of x^2 over the channels within `reach`)."""
+
+    x: Floats
+    dy: Floats
+    out: Floats
+    """y, or with `backward` the gradient of x."""
+    backward: int
+    pixels: int
+    channels: int
+    reach: int
+    constants: Floats
+    """k and c."""
+
+
+@helper
+def window_sum(centre: Floats, reach: int) -> Vector:
+    total = load(centre)
+    for distance in range(1, reach + 1):
+        total = total + load(centre + -distance) + load(centre + distance)
+    return total
+
+
+@kernel(NormaliseJob)
+def normalise_responses(jobs: Any, task: int, scratch: Floats) -> None:
+    job = jobs[0]
+    first, channels = task * PIXELS_PER_TASK, job.channels
+    count, k, c = min(PIXELS_PER_TASK, job.pixels - first), splat(job.constants[0]), splat(job.constants[1])
+    x, dy, out = job.x + first * channels, job.dy + first * channels, job.out + first * channels
+    pitch = channels + LANES  # a vector of zeros on both sides of each pixel's channels
+    squares, shares = scratch + LANES, scratch + (LANES + count * pitch)
+    for index in range(2 * count + 1):
+        store(scratch + index * pitch, splat(0))
+    for index in range(count):
+        for channel in range(0, channels, LANES):
+            value = load(x + (index * channels + channel))
+            store(squares + (index * pitch + channel), value * value)
+    for index in range(count):
+        for channel in range(0, channels, LANES):
+            here, padded = index * channels + channel, index * pitch + channel
+            root = square_root(square_root(splat(1) / (k + c * window_sum(squares + padded, job.reach))))
+            factor = root * root * root
+            passed = load((dy if job.backward else x) + here) * factor
+            store(out + here, passed)
+            if job.backward:
+                store(shares + padded, passed * load(x + here) * factor * root)
+    if job.backward:  # each x also acts through the d of its neighbours
+        for index in range(count):
+            for channel in range(0, channels, LANES):
+                here, total = index * channels + channel, window_sum(shares + (index * pitch + channel), job.reach)
+                store(out + here, load(out + here) - splat(1.5) * c * load(x + here) * total)
+
+
+class PoolJob(NamedTuple):
+    x: Maps
+    y: Maps
+    """The output, or with `backward` its gradient."""
+    dx: Maps
+    backward: int
+    side: int
+    stride: int
+    padding: int
+
+
+@helper
+def covered(job: PoolJob, position: int, size: int) -> range:
+    start = position * job.stride - job.padding
+    return range(max(start, 0), min(start + job.side, size))
+
+
+@kernel(PoolJob)
+def pool_image(jobs: Any, image: int, scratch: Floats) -> None:
+    job = jobs[0]
+    x, y, zero = job.x, job.y, splat(0)
+    if job.backward:
+        clear(pixel(job.dx, image, 0, 0), x.height * x.width * x.channels)
+    for row in range(y.height):
+        for column in range(y.width):
+            rows, columns = covered(job, row, x.height), covered(job, column, x.width)
+            for c in range(0, x.channels, LANES):
+                best, place, cell = load(pixel(x, image, rows.start, columns.start) + c), zero, zero
+                for i in rows:
+                    for j in columns:
+                        value = load(pixel(x, image, i, j) + c)
+                        place, best = where_above(value, best, cell, place), where_above(value, best, value, best)
+                        cell = cell + splat(1)
+                if not job.backward:
+                    store(pixel(y, image, row, column) + c, best)
+                    continue
+                gradient = load(pixel(y, image, row, column) + c)
+                for i in rows:
+                    for j in columns:
+                        target = pixel(job.dx, image, i, j) + c
+                        store(target, load(target) + where_above(place * place, zero, zero, gradient))
+                        place = place - splat(1)
