@@ -39,7 +39,7 @@ def train(data, **settings):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_every_architecture_overfits_a_few_real_images(real_images, name):
     smaller = {"size": 67 if "alexnet" in name else 32, "dense": [128, 128]} if ARCHITECTURES[name].size > 32 else {}
-    assert train(real_images, arch=name, epochs=25, width=0.25, **smaller).result.top1 == 1
+    assert train(real_images, arch=name, epochs=40, width=0.25, **smaller).result.top1 == 1
 
 
 @pytest.mark.parametrize(

@@ -31,8 +31,8 @@ class Recognised(NamedTuple):
 
 def read_pytorch_file(path: Path) -> dict[str, Tensor]:
     try:
-        with warnings.catch_warnings(action="ignore"):  # about the pickle protocol, ahead of the real error
-            content = torch.load(path, map_location="cpu", weights_only=True)
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # they only precede the real error
+            content = torch.load(file, map_location="cpu", weights_only=True)
     except PermissionError:
         raise
     except Exception as error:  # a damaged pickle can raise any type
@@ -54,8 +54,8 @@ def recognise(found: Mapping[str, Tensor], origin: Path, arch: str | None) -> Re
     dense = [layer for layer in layers if layer.startswith("classifier") and f"{layer}.weight" in tensors]
     if not dense or any(tensors[f"{layer}.weight"].ndim != 2 for layer in dense):
         strange = next((key for key in tensors if not key.startswith("features.")), None)
-        problem = f"{strange} has no place in one" if strange else "it has no classifier"
-        raise PlainnetError(f"{origin} is not an AlexNet or a VGG: {problem}.")
+        reason = f"{strange} has no place in one" if strange else "it has no classifier"
+        raise PlainnetError(f"{origin} is not an AlexNet or a VGG: {reason}.")
     *hidden, classes = (len(tensors[f"{layer}.weight"]) for layer in dense)
     batch_norm = any(key.endswith(".running_mean") for key in tensors)
 

@@ -1,7 +1,7 @@
 """Every network as a table: stages of convolutions, each closed by a max pool, and then dense layers."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from plainnet.errors import check_choice
 
@@ -59,7 +59,7 @@ class Architecture:
 
 
 # a / (k + alpha * mean of a^2 over `size` neighbouring channels) ^ beta, with the constants of the authors' code.
-LRN = {"size": 5, "alpha": 1e-4, "beta": 0.75, "k": 2.0}
+LRN: dict[str, Any] = {"size": 5, "alpha": 1e-4, "beta": 0.75, "k": 2.0}
 
 
 def _alexnet_stages(*convs: Conv, pool: Pool) -> tuple[Stage, ...]:

@@ -1,5 +1,6 @@
 """From an architecture's layers to a plain `torch.nn.Module`."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -57,7 +58,7 @@ def _module(layer: Layer, architecture: Architecture) -> nn.Module:
         return nn.Conv2d(layer.inputs, conv.filters, conv.kernel, conv.stride, conv.padding, groups=conv.groups)
     if isinstance(pool := layer.window, Pool):
         return nn.MaxPool2d(pool.kernel, pool.stride, pool.padding)
-    return {
+    makers: dict[str, Callable[[], nn.Module]] = {
         "batch_norm": lambda: nn.BatchNorm2d(layer.inputs),
         "relu": nn.ReLU,  # not in place, so a hook on the layer before keeps its values
         "tanh": nn.Tanh,
@@ -66,7 +67,8 @@ def _module(layer: Layer, architecture: Architecture) -> nn.Module:
         "average": lambda: nn.AdaptiveAvgPool2d(layer.shape[-1]),
         "dropout": lambda: nn.Dropout(architecture.dropout),
         "dense": lambda: nn.Linear(layer.inputs, layer.shape[0]),
-    }[layer.kind]()
+    }
+    return makers[layer.kind]()
 
 
 def _keep_the_signal_alive(net: Network) -> None:

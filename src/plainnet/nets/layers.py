@@ -24,7 +24,8 @@ def minimum_size(architecture: Architecture) -> int:
     """The smallest input that leaves the last map a pixel."""
     side = 1
     for stage in reversed(architecture.stages):
-        for window in (stage.pool, *reversed(stage.convs)):
+        windows: list[Conv | Pool] = [*stage.convs, stage.pool]
+        for window in reversed(windows):
             side = max(1, (side - 1) * window.stride + window.kernel - 2 * window.padding)
     return side
 

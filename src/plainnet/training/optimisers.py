@@ -15,6 +15,7 @@ from plainnet.training.recipes import Recipe
 
 # SGD beside Muon. Rates are for each image in the batch.
 _SHIFT_RATE, _HEAD_RATE, _SGD_MOMENTUM = 0.053, 1.34, 0.85
+_HEAD_DECAY_SHARE = 0.075
 # Adam beside Muon, as multiples of Muon's rate. A dense layer's is also divided by its number of inputs.
 _BIAS_SHARE, _DENSE_SHARE = 0.25, 50.0
 _NEW_HEAD_RATE = 2.0  # divided likewise
@@ -49,8 +50,11 @@ def make_optimisers(net: Network, recipe: Recipe, batch_size: int, precision: st
     if recipe.optimiser == "adam":
         head = net.head()
         body = [parameter for parameter in net.parameters() if all(parameter is not own for own in head.parameters())]
-        groups = [{"params": body}, {"params": list(head.parameters()), "lr": _NEW_HEAD_RATE / head.in_features}]
-        return [Adam(groups, rate, (momentum, 0.999), weight_decay=decay, fused=True)]  # type: ignore[arg-type]
+        groups: list[dict[str, Any]] = [
+            {"params": body},
+            {"params": list(head.parameters()), "lr": _NEW_HEAD_RATE / head.in_features},
+        ]
+        return [Adam(groups, rate, (momentum, 0.999), weight_decay=decay, fused=True)]
     filters = [conv.weight for conv in net.layers(nn.Conv2d).values() if conv.weight.requires_grad]
     dtype = quickest_dtype(filters[0].device) if precision == "fast" else torch.float32
     if recipe.optimiser == "muon_sgd":
@@ -65,14 +69,13 @@ def _sgd_beside_muon(net: Network, recipe: Recipe, batch_size: int) -> Optimizer
     # The head trains as if its weights were in_features times larger and its logits divided by as much.
     # Doing that through its rate and decay leaves the network a standard one at every step.
     head_scale = net.head().in_features ** 2
-    shift_decay = recipe.weight_decay * _SHIFT_RATE  # the share of itself that a parameter loses, for each image
     shifts = [norm.bias for norm in net.layers(nn.BatchNorm2d).values()]
     groups = [
         {"params": shifts, "lr": _SHIFT_RATE * batch_size, "weight_decay": recipe.weight_decay},
         {
             "params": [net.head().weight],
             "lr": _HEAD_RATE * batch_size / head_scale,
-            "weight_decay": shift_decay / _HEAD_RATE * head_scale,
+            "weight_decay": _HEAD_DECAY_SHARE * recipe.weight_decay * head_scale,
         },
     ]
     return SGD(groups, momentum=_SGD_MOMENTUM, nesterov=True)
