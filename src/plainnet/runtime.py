@@ -1,7 +1,7 @@
 """The device, precision and thread count that a job runs with."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import joblib
 import torch
@@ -32,6 +32,12 @@ def choose_threads(threads: int | None) -> int:
     if threads is not None and not 1 <= threads <= MOST_THREADS:
         raise PlainnetError(f"threads must be between 1 and {MOST_THREADS}, not {threads}.")
     return threads or min(torch.get_num_threads(), int(joblib.cpu_count()))
+
+
+def own_random_state(name: str) -> AbstractContextManager[None]:
+    """Put the generators of the CPU and of this device back afterwards."""
+    device = torch.device(name)
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from plainnet.errors import PlainnetError
 from plainnet.model.file import first_mismatch
-from plainnet.nets.architectures import ARCHITECTURES, find_architecture
+from plainnet.nets.architectures import ARCHITECTURES, LARGEST_SMALL_INPUT, find_architecture
 from plainnet.nets.builder import Network, build
 from plainnet.nets.options import Options
 
@@ -96,7 +96,8 @@ def _candidates(arch: str | None, hidden: tuple[int, ...], batch_norm: bool) -> 
         [arch] if arch else sorted(ARCHITECTURES, key=lambda name: ARCHITECTURES[name].batch_norm != batch_norm)
     ):
         base = find_architecture(name)
-        changes = {"batch_norm": batch_norm, "dense": hidden}
+        name_decides = arch and base.size > LARGEST_SMALL_INPUT  # vgg16 is not vgg16_bn
+        changes = {"batch_norm": base.batch_norm if name_decides else batch_norm, "dense": hidden}
         yield name, Options.from_keywords({key: value for key, value in changes.items() if value != getattr(base, key)})
 
 

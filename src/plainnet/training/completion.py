@@ -14,7 +14,7 @@ from plainnet.errors import NotFiniteError, PlainnetError
 from plainnet.model import Model
 from plainnet.model.file import check_tensors
 from plainnet.model.provenance import Provenance, pack_digests
-from plainnet.runtime import computing
+from plainnet.runtime import computing, own_random_state
 from plainnet.terminal import abridged, duration, progress, say, warn
 from plainnet.training.folder import Result, RunFolder
 from plainnet.training.history import Epoch, guessing_loss
@@ -59,7 +59,7 @@ def finish_run(folder: RunFolder, settings: Settings, data: RunData, start: Mode
         validation_images=pack_digests(dataset.digests[splits.get("validation", np.arange(0))]),
         training_images="" if has_held_out_split(dataset) else pack_digests(dataset.digests[splits["train"]]),
     )
-    with computing(settings.precision, settings.threads), torch.random.fork_rng(), torch.enable_grad():
+    with computing(settings.precision, settings.threads), own_random_state(settings.device), torch.enable_grad():
         try:
             trainer = Trainer(settings, list(dataset.classes), data.train, data.validation, start)
             _train_epochs(folder, trainer, provenance)

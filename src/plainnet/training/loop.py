@@ -31,7 +31,7 @@ class Labelled(NamedTuple):
 
 
 class Trainer:
-    """Seeds PyTorch's global generator, so it belongs inside `torch.random.fork_rng`."""
+    """Seeds PyTorch's global generator, so it belongs inside `own_random_state`."""
 
     def __init__(
         self, settings: Settings, classes: list[str], train: Labelled, validation: Labelled, start: Model | None = None

@@ -8,12 +8,13 @@ from torch.nn import functional as F
 
 from plainnet.engine.cpu import threads
 from plainnet.engine.cpu import winograd_kernels as kernels
+from plainnet.engine.cpu.filters import STAGING, FiltersJob, Weights, prepare_filters
 from plainnet.engine.cpu.memory import Workspace
 from plainnet.engine.cpu.pointwise import maps, padded, unchanged
 from plainnet.engine.cpu.pointwise_kernels import Finish
 from plainnet.engine.cpu.schemes import SCHEMES, choose_scheme
 from plainnet.engine.cpu.target import LANES, PANEL, ROWS
-from plainnet.engine.cpu.winograd_kernels import STAGING, FiltersJob, PatchesJob, Plan, Weights
+from plainnet.engine.cpu.tiles import PatchesJob, Plan, prepare_patches
 
 PreparedFilters = dict[tuple[int, bool], Tensor]
 """A frozen layer's transformed filters, by scheme and by whether they serve the data gradient."""
@@ -39,9 +40,10 @@ def _plan(shape: torch.Size, inputs: int, outputs: int, padding: int, workers: i
     side, points = SCHEMES[index].output.shape
     down, across = (_ceil_divide(size + 2 * padding - 2, side) for size in (height, width))
     tiles, panels = images * down * across, _ceil_divide(outputs, PANEL)
-    by_filters = tiles <= outputs and (panels >= workers or tiles <= ROWS)
+    most_parts = _ceil_divide(tiles, _TILES_PER_BLOCK)  # each part reads all the filters, or keeps sums for them
+    by_filters = tiles <= outputs and panels >= min(workers, most_parts)
 
-    parts = 1 if by_filters else workers
+    parts = 1 if by_filters else min(workers, most_parts)
     blocks = parts * _ceil_divide(tiles, parts * _TILES_PER_BLOCK)
     block = ROWS * _ceil_divide(tiles, blocks * ROWS)
     blocks = _ceil_divide(tiles, block)
@@ -96,7 +98,7 @@ def _patches(plan: Plan, x: Tensor, shared: bool, workspace: Workspace) -> Patch
         return PatchesJob(plan, maps(x), None)
     blocks = _ceil_divide(plan.tiles, plan.block)
     job = PatchesJob(plan, maps(x), workspace.empty(blocks, plan.points**2, plan.patch_step))
-    threads.run(kernels.prepare_patches, job, _ceil_divide(plan.tiles, ROWS), workspace)
+    threads.run(prepare_patches, job, _ceil_divide(plan.tiles, ROWS), workspace)
     return job
 
 
@@ -104,7 +106,7 @@ def _filters(plan: Plan, weight: Tensor, backward: bool, shared: bool, workspace
     if not shared:
         return FiltersJob(plan, _weights(weight), backward, None)
     job = FiltersJob(plan, _weights(weight), backward, workspace.empty(_panels(plan), plan.points**2, plan.filter_step))
-    threads.run(kernels.prepare_filters, job, _panels(plan), workspace, STAGING)
+    threads.run(prepare_filters, job, _panels(plan), workspace, STAGING)
     return job
 
 

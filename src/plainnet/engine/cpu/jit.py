@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -14,6 +15,7 @@ from numba import types
 
 from plainnet.cache import cache_folder
 from plainnet.engine.cpu.simd import floats_type
+from plainnet.engine.cpu.target import FEATURES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate
@@ -53,7 +55,7 @@ def compile_function(function: Callable[..., None], signature: Any) -> Any:
 def _kernel_folder() -> Path | None:
     """A folder named after all of the kernels' source, because Numba notices edits to a function's own file only."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    build = (__file__, numba.__version__, numba.config.CPU_NAME, numba.config.CPU_FEATURES)
+    build = (__file__, sys.version, numba.__version__, numba.config.CPU_NAME, FEATURES)
     digest = hashlib.sha256(sources + repr(build).encode()).hexdigest()[:16]
     folder = Path(numba.config.CACHE_DIR or cache_folder()) / "kernels" / digest
     log = logging.getLogger("plainnet")
