@@ -62,13 +62,14 @@ TUNED = Recipe(
 # Where some layer has no batch norm after it, the size of its weights matters: they are set once and never rescaled.
 TUNED_UNNORMALISED = replace(
     TUNED,
-    epochs=15,
+    epochs=20,
     optimiser="muon_adam",
-    learning_rate=0.04,
+    learning_rate=0.035,
     momentum=0.8,
-    weight_decay=0.03,
+    weight_decay=0.12,
     warm_up=0.05,
     initialisation="unit_variance",
+    augmentation=replace(TUNED.augmentation, shift=3),
 )
 
 TUNED_FROM_WEIGHTS = replace(
