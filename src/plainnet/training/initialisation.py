@@ -8,6 +8,7 @@ from plainnet.nets.builder import Network
 SAMPLE_PIXELS = 5000 * 32 * 32
 """How much of the training set an initialisation looks at."""
 _VARIANCE_FLOOR = 5e-4  # keeps directions with almost no signal from being blown up
+_FEWEST_CLASSES_FOR_GLOROT = 100  # the fewer the classes, the more sharply the loss curves in the last layer
 _SCALE_BEFORE_LRN = 64.0  # its constants are made for pixels in 0..255; at unit variance it would do nothing
 
 
@@ -34,15 +35,17 @@ def output_scale(net: Network, name: str) -> float:
 
 
 def _as_in_the_papers(net: Network, method: str) -> None:
+    """With two values from Caffe's AlexNet. At the papers' own, the first steps overshoot and the network dies."""
     for name, layer in weighted_layers(net).items():
-        starts_active = name in ("conv2", "conv4", "conv5") or (
-            isinstance(layer, nn.Linear) and layer is not net.head()
-        )
+        is_hidden_dense = isinstance(layer, nn.Linear) and layer is not net.head()
         if method == "alexnet":
             layer.weight.normal_(0, 0.01)
+        elif is_hidden_dense and net.head().out_features < _FEWEST_CLASSES_FOR_GLOROT:
+            layer.weight.normal_(0, 0.005)
         else:
             nn.init.xavier_uniform_(layer.weight)
-        layer.get_parameter("bias").fill_(1 if method == "alexnet" and starts_active else 0)
+        starts_active = method == "alexnet" and (name in ("conv2", "conv4", "conv5") or is_hidden_dense)
+        layer.get_parameter("bias").fill_(0.1 if starts_active else 0)  # the paper has 1
 
 
 def _for_batch_norm(net: Network, images: Tensor) -> None:
