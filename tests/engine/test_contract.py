@@ -262,8 +262,12 @@ def test_frozen_keeps_the_originals_hooks(net, x):
     prune.l1_unstructured(net.body[0], "weight", 0.5)
     frozen, seen = accelerate(net, frozen=True), []
     net.body[1].register_forward_hook(lambda module, args, y: seen.append(y.clone()))
-    assert_close(frozen(x), net(x))
-    assert_close(*seen)
+    net.body[4][0].register_full_backward_hook(lambda module, incoming, outgoing: seen.append(incoming[0]))
+    for module in (frozen, net):
+        module(x.requires_grad_()).sum().backward()
+    assert len(seen) == 4
+    assert_close(seen[0], seen[2])
+    assert_close(seen[1], seen[3])
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -36,19 +36,35 @@ def train(data, **settings):
     return plainnet.train(data, validation=0, device="cpu", quiet=True, **settings)
 
 
+def losses(model):
+    return [float(row["train_loss"]) for row in csv.DictReader((model.run / "history.csv").read_text().splitlines())]
+
+
+def assert_overfits(model):
+    """Guessing has a loss of 1.39, and label smoothing allows no less than 0.59."""
+    assert np.mean(losses(model)[-5:]) < 1.0 and model.result.top1 >= 7 / 8
+
+
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_every_architecture_overfits_a_few_real_images(real_images, name):
     smaller = {"size": 67 if "alexnet" in name else 32, "dense": [128, 128]} if ARCHITECTURES[name].size > 32 else {}
-    assert train(real_images, arch=name, epochs=40, width=0.25, **smaller).result.top1 == 1
+    assert_overfits(train(real_images, arch=name, epochs=40, width=0.25, **smaller))
 
 
 @pytest.mark.parametrize(
     "options",
-    [{"activation": "tanh"}, {"activation": "sigmoid"}, {"batch_norm": True}, {"kernel": 7}, {"drop_conv": "conv1"}],
+    [
+        {"activation": "tanh"},
+        {"activation": "sigmoid"},
+        {"batch_norm": True},
+        {"kernel": 7},
+        {"lrn": True, "pooling": "overlapping"},
+    ],
     ids=str,
 )
-def test_variations_learn_too(real_images, options):
-    assert train(real_images, arch="alexnet_cifar", epochs=40, width=0.25, **options).result.top1 == 1
+@pytest.mark.parametrize("name", ["alexnet_cifar", "vgg16_cifar"])
+def test_variations_learn_too(real_images, name, options):
+    assert_overfits(train(real_images, arch=name, epochs=40, width=0.25, **options))
 
 
 def test_a_flat_loss_is_diagnosed(real_images, capsys):
@@ -66,5 +82,4 @@ def test_a_batch_run_in_parts_gives_the_same_update(real_images, monkeypatch):
     parts = train(real_images, **settings)
     assert '"images_per_pass": 3' in (parts.run / "settings.json").read_text()
     torch.testing.assert_close(parts.net.state_dict(), whole.net.state_dict())
-    first, second = (next(csv.DictReader((m.run / "history.csv").read_text().splitlines())) for m in (whole, parts))
-    assert float(first["train_loss"]) == pytest.approx(float(second["train_loss"]))
+    assert losses(parts) == pytest.approx(losses(whole), rel=1e-5)

@@ -85,3 +85,9 @@ def test_training_from_weights_keeps_them_and_their_preprocessing(shallow, photo
     )
     with pytest.raises(plainnet.PlainnetError, match="do not fit vgg11_cifar at conv1_2"):
         train(photos, weights=model.run, arch="vgg11_cifar")
+
+
+def test_what_the_starting_weights_trained_on_is_never_held_out(shallow, photos):
+    model = train(photos, weights=shallow.run, epochs=1, seed=5)
+    before, after = (json.loads((each.run / "splits.json").read_text())["rows"] for each in (shallow, model))
+    assert len(after["test"]) == 12 and set(before["train"]).isdisjoint(after["test"] + after["validation"])

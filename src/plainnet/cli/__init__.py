@@ -1,5 +1,6 @@
 """The `plainnet` command: arguments and terminal output. Each command imports what it needs when it runs."""
 
+import io
 import sys
 
 from plainnet.cli.commands import app
@@ -8,6 +9,8 @@ from plainnet.terminal import printable
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the console cannot show is no error
     try:
         app(prog_name="plainnet")
     except (PlainnetError, OSError) as error:

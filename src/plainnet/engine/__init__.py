@@ -38,4 +38,8 @@ def _snapshot(module: nn.Module) -> nn.Module:
                     stand_ins[id(value)] = value
                 elif isinstance(value, Tensor) and not value.is_leaf:  # a pruned weight, which deepcopy refuses
                     stand_ins[id(value)] = value.detach().clone()
-        return copy.deepcopy(module, stand_ins).eval().requires_grad_(False)
+        snapshot = copy.deepcopy(module, stand_ins)
+    for layer in snapshot.modules():
+        if layer._is_full_backward_hook is None:  # registering one later sets this on the original alone
+            layer._is_full_backward_hook = True
+    return snapshot.eval().requires_grad_(False)

@@ -17,7 +17,7 @@ from plainnet.data.tree import walk
 from plainnet.engine import accelerate
 from plainnet.errors import NotFiniteError, PlainnetError
 from plainnet.model.file import write_tensors
-from plainnet.model.provenance import Provenance
+from plainnet.model.provenance import Provenance, unpack_digests
 from plainnet.nets.builder import Network
 from plainnet.nets.options import Options, vary
 from plainnet.runtime import computing
@@ -55,6 +55,11 @@ class Description:
             raise PlainnetError(f"{self.architecture} takes {size} pixels, not {self.preprocessing.size}")
         if self.wnids is not None and len(self.wnids) != len(self.classes):
             raise PlainnetError("there must be a wnid for each class")
+
+
+def training_digests(model: Description | None) -> np.ndarray:
+    """Those of its training images that a model remembers."""
+    return unpack_digests(model.provenance.training_images if model and model.provenance else "")
 
 
 def images_per_batch(height: int, width: int) -> int:

@@ -1,7 +1,6 @@
 """Turn what the user asked for into a run's settings, filling in each default from the data and the network."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -74,8 +73,7 @@ def plan_run(request: Request, dataset: Dataset, images: int, start: Model | Non
         data_fingerprint=dataset.fingerprint(),
         architecture=arch,
         options=options,
-        weights=request.weights
-        and (os.path.realpath(request.weights) if os.path.lexists(request.weights) else request.weights),
+        weights=request.weights,
         recipe_name=request.recipe,
         recipe=recipe,
         preprocessing=preprocessing,

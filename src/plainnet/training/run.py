@@ -10,7 +10,9 @@ from plainnet.data.sources import DataSource, locate, read_located
 from plainnet.data.splits import make_splits
 from plainnet.errors import PlainnetError
 from plainnet.model import Model, load
+from plainnet.model.file import MODEL_FILE
 from plainnet.model.loading import ModelSource
+from plainnet.model.model import training_digests
 from plainnet.nets.options import Options
 from plainnet.runtime import choose_device, choose_threads
 from plainnet.terminal import say, silenced
@@ -55,7 +57,7 @@ def train(
         data=locate(data),
         arch=arch,
         options=Options.from_keywords(options),
-        weights=None if weights is None else os.fspath(weights),
+        weights=None if weights is None else _lasting_name(weights),
         recipe=recipe,
         epochs=epochs,
         batch_size=batch_size,
@@ -75,7 +77,7 @@ def train(
 
     with silenced(quiet):
         start, dataset = None if weights is None else load(weights), read_located(request.data)
-        splits = make_splits(dataset, seed, validation)
+        splits = make_splits(dataset, seed, validation, training_digests(start))
         settings = plan_run(request, dataset, len(splits["train"]), start)
         decoded = decode(dataset, splits, settings.preprocessing)
         if start is None:
@@ -123,6 +125,12 @@ def resume(
             start = load(settings.weights) if settings.weights and not folder.checkpoint_file.exists() else None
             finish_run(folder, settings, decode(dataset, splits, settings.preprocessing), start)
         return _trained_model(folder, settings.device)
+
+
+def _lasting_name(weights: ModelSource) -> str:
+    """One that `resume` can follow from any folder."""
+    path = Path(weights).expanduser()
+    return str(path.resolve()) if path.is_file() or (path / MODEL_FILE).exists() else os.fspath(weights)
 
 
 def _trained_model(folder: RunFolder, device: str) -> TrainedModel:

@@ -13,7 +13,7 @@ def read(tree: Tree, origin: Path) -> Dataset:
     images = {path.parts: file for path, file in tree.items() if path.suffix.lower() in IMAGE_SUFFIXES}
     if not images:
         raise PlainnetError(
-            f"{origin} holds no images. Give a folder for each class, or files in the CIFAR, IDX or parquet layout."
+            f"{origin} holds no images. Give class folders, CIFAR, IDX or parquet files, or an archive or table itself."
         )
     depth = _wrapping_depth(list(images))
     tops = {parts[depth] for parts in images if len(parts) > depth + 1}
