@@ -24,7 +24,7 @@ WARM_UP_STEPS = 2
 def take_turn(accelerated: bool, arch: str, batch: int, steps: int) -> tuple[list[float], float]:
     """Seconds for each step, and the process's peak resident megabytes."""
     torch.manual_seed(0)
-    net, side = plainnet.build(arch, classes=10), find_architecture(arch).input_size
+    net, side = plainnet.build(arch, classes=10), find_architecture(arch).size
     images, labels = torch.randn(batch, 3, side, side), torch.randint(10, (batch,))
     if accelerated:
         net = plainnet.accelerate(net)
