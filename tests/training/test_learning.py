@@ -64,7 +64,8 @@ def test_every_architecture_overfits_a_few_real_images(real_images, name):
 )
 @pytest.mark.parametrize("name", ["alexnet_cifar", "vgg16_cifar"])
 def test_variations_learn_too(real_images, name, options):
-    assert_overfits(train(real_images, arch=name, epochs=40, width=0.25, **options))
+    epochs = 200 if options.get("activation") == "sigmoid" else 40  # it saturates, as the AlexNet paper found
+    assert_overfits(train(real_images, arch=name, epochs=epochs, width=0.25, **options))
 
 
 def test_a_flat_loss_is_diagnosed(real_images, capsys):
