@@ -16,6 +16,7 @@ from plainnet.data.splits import has_held_out_split
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.model import Model, load
 from plainnet.model.loading import ModelSource
+from plainnet.model.model import training_digests
 from plainnet.model.provenance import unpack_digests
 from plainnet.terminal import abridged, progress, say, silenced, warn
 
@@ -103,7 +104,7 @@ def _splits_as_trained(models: Sequence[Model], dataset: Dataset) -> dict[str, n
     if not records or pool is None or "validation" in splits:
         return splits
     validated = np.isin(dataset.digests[pool], np.concatenate([unpack_digests(r.validation_images) for r in records]))
-    trained = np.isin(dataset.digests[pool], np.concatenate([unpack_digests(r.training_images) for r in records]))
+    trained = np.isin(dataset.digests[pool], np.concatenate([training_digests(model) for model in models]))
     if "test" in splits or (validated.any() and not trained.any()):  # the run had a held-out split of its own
         validated &= len({record.validation_images for record in records}) == 1
         splits.pop(UNSPLIT, None)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plainnet.data.images import Encoded
+from plainnet.data.tree import content_of
 from plainnet.errors import PlainnetError
 
 Sample = np.ndarray | Encoded | Path
@@ -62,7 +63,7 @@ def _content(image: Sample) -> bytes:
     if isinstance(image, np.ndarray):
         return image.tobytes()
     try:
-        return image.read_bytes() if isinstance(image, Path) else image.content
+        return content_of(image)
     except OSError as error:
         raise PlainnetError(f"Cannot read the image {image}: {error.strerror}.") from error
 

@@ -88,10 +88,11 @@ def _to_srgb(image: Image.Image) -> Image.Image:
     if image.mode in ("I", "F"):
         raise PlainnetError("32-bit pixels have no fixed range. Save the image with 8 or 16 bits.")
     profile = image.info.get("icc_profile")
-    opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-    if opacity is not None:
-        image = image.convert("RGBA").convert("RGB")
-    elif image.mode not in ("RGB", "CMYK"):
+    opacity = None
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        opacity = image.getchannel("A")
+    if image.mode not in ("RGB", "CMYK"):
         image = image.convert("RGB")
     if profile and profile[16:20].strip() == image.mode.encode():  # the colour space in the profile's header
         srgb = ImageCms.createProfile("sRGB")

@@ -65,13 +65,19 @@ def load(
     return Model(net=net.eval(), **vars(description))
 
 
+def own_model_file(source: ModelSource) -> Path | None:
+    """The file that `source` names, directly or as a run folder."""
+    path = Path(source).expanduser()
+    if (path / MODEL_FILE).exists():
+        return path / MODEL_FILE
+    return path if path.is_file() else None
+
+
 def _find_file(source: ModelSource) -> tuple[Path, bool]:
     """The file, and whether it holds public weights. The user's own file or run comes before a public name."""
     path = Path(source).expanduser()
-    if (path / MODEL_FILE).exists():
-        return path / MODEL_FILE, False
-    if path.is_file():
-        return path, False
+    if own := own_model_file(source):
+        return own, False
     if isinstance(source, str) and source in WITH_PUBLIC_WEIGHTS and not (path / known.RUN_MARKER).exists():
         return fetch_public_weights(source), True
     if path.is_dir():

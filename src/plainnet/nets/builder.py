@@ -48,6 +48,10 @@ class Network(nn.Module):
         """The layers of one class, by name and in order."""
         return {name: layer for name in self.layer_paths if isinstance(layer := self.layer(name), kind)}
 
+    def weighted_layers(self) -> dict[str, nn.Conv2d | nn.Linear]:
+        """The convolutions and then the dense layers."""
+        return {**self.layers(nn.Conv2d), **self.layers(nn.Linear)}
+
     def head(self) -> nn.Linear:
         """The layer that gives the logits."""
         return list(self.layers(nn.Linear).values())[-1]
@@ -73,7 +77,7 @@ def _module(layer: Layer, architecture: Architecture) -> nn.Module:
 
 def _keep_the_signal_alive(net: Network) -> None:
     """He's initialisation. Under PyTorch's default, a deep network without batch norm starts with no signal left."""
-    hidden: list[Any] = [*net.layers(nn.Conv2d).values(), *net.layers(nn.Linear).values()][:-1]
+    hidden: list[Any] = list(net.weighted_layers().values())[:-1]
     with torch.no_grad():
         for layer in hidden:
             if not layer.weight.is_meta:

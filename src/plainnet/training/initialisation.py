@@ -23,10 +23,6 @@ def initialise(net: Network, method: str, images: Tensor) -> None:
         _as_in_the_papers(net, method)
 
 
-def weighted_layers(net: Network) -> dict[str, nn.Conv2d | nn.Linear]:
-    return {**net.layers(nn.Conv2d), **net.layers(nn.Linear)}
-
-
 def output_scale(net: Network, name: str) -> float:
     """The standard deviation that the `unit_variance` initialisation gives a layer's output."""
     architecture = net.architecture
@@ -36,7 +32,7 @@ def output_scale(net: Network, name: str) -> float:
 
 def _as_in_the_papers(net: Network, method: str) -> None:
     """With two values from Caffe's AlexNet. At the papers' own, the first steps overshoot and the network dies."""
-    for name, layer in weighted_layers(net).items():
+    for name, layer in net.weighted_layers().items():
         is_hidden_dense = isinstance(layer, nn.Linear) and layer is not net.head()
         if method == "alexnet":
             layer.weight.normal_(0, 0.01)
@@ -52,7 +48,7 @@ def _for_batch_norm(net: Network, images: Tensor) -> None:
     _whiten_and_pass_through(net, images)
     head = net.head()
     head.weight.div_(head.weight.std() * head.in_features)
-    for layer in weighted_layers(net).values():
+    for layer in net.weighted_layers().values():
         layer.get_parameter("bias").zero_().requires_grad_(False)
     for norm in net.layers(nn.BatchNorm2d).values():
         norm.weight.requires_grad_(False)
@@ -61,7 +57,7 @@ def _for_batch_norm(net: Network, images: Tensor) -> None:
 def _with_unit_variance(net: Network, images: Tensor) -> None:
     """Scale and centre each layer on real images, in order (after Mishkin and Matas, 2016)."""
     _whiten_and_pass_through(net, images)
-    x, weighted = images[: max(8, len(images) // 20)], weighted_layers(net)
+    x, weighted = images[: max(8, len(images) // 20)], net.weighted_layers()
     for name in net.layer_paths:
         layer = net.layer(name)
         x = x if isinstance(layer, nn.Dropout) else layer(x.flatten(1) if isinstance(layer, nn.Linear) else x)

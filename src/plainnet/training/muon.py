@@ -45,6 +45,14 @@ def quickest_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def velocity_of(optimiser: torch.optim.Optimizer, weight: Tensor) -> Tensor:
+    """The momentum of `weight`, which starts at zero. It has the key that `torch.optim.SGD` gives its own."""
+    state = optimiser.state[weight]
+    if not state:
+        state["momentum_buffer"] = torch.zeros_like(weight)
+    return state["momentum_buffer"]
+
+
 class Muon(torch.optim.Optimizer):
     """A group with no "weight_decay" is rescaled to a fixed norm instead, which suits filters before batch norm."""
 
@@ -56,9 +64,7 @@ class Muon(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weight in group["params"]:
-                if not self.state[weight]:
-                    self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-                velocity = self.state[weight]["momentum_buffer"]
+                velocity = velocity_of(self, weight)
                 torch.add(weight.grad, velocity, alpha=group["momentum"], out=velocity)
                 nesterov = weight.grad.add_(velocity, alpha=group["momentum"])
                 update = orthogonalise(nesterov.flatten(1).to(self.dtype))

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, Optimizer
 
 from plainnet.nets.builder import Network
-from plainnet.training.initialisation import output_scale, weighted_layers
-from plainnet.training.muon import Muon, quickest_dtype
+from plainnet.training.initialisation import output_scale
+from plainnet.training.muon import Muon, quickest_dtype, velocity_of
 from plainnet.training.recipes import Recipe
 
 # SGD beside Muon. Rates are for each image in the batch.
@@ -34,9 +34,7 @@ class PaperSGD(Optimizer):
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weight in group["params"]:
-                if not self.state[weight]:
-                    self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-                velocity = self.state[weight]["momentum_buffer"].mul_(group["momentum"])
+                velocity = velocity_of(self, weight).mul_(group["momentum"])
                 velocity.sub_(weight, alpha=group["lr"] * group["weight_decay"]).sub_(weight.grad, alpha=group["lr"])
                 weight.add_(velocity)
 
@@ -85,7 +83,7 @@ def _adam_beside_muon(net: Network, recipe: Recipe) -> Optimizer:
     """Orthogonalising a dense layer of 25,088 by 4,096 would cost more than all the rest of a step."""
     bias_rate = recipe.learning_rate * _BIAS_SHARE
     groups: list[dict[str, Any]] = [{"params": norm.parameters()} for norm in net.layers(nn.BatchNorm2d).values()]
-    for name, layer in weighted_layers(net).items():
+    for name, layer in net.weighted_layers().items():
         groups.append({"params": [layer.bias], "lr": bias_rate * output_scale(net, name)})
         if isinstance(layer, nn.Linear):
             groups.append({"params": [layer.weight], "lr": recipe.learning_rate * _DENSE_SHARE / layer.in_features})

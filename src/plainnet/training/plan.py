@@ -12,6 +12,7 @@ from plainnet.engine import PRECISIONS
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.model import Model
 from plainnet.nets.architectures import LARGEST_SMALL_INPUT, find_architecture
+from plainnet.nets.layers import unroll
 from plainnet.nets.options import Options, vary
 from plainnet.nets.summary import summarise
 from plainnet.training.recipes import RECIPE_NAMES, adapt_recipe, choose_recipe
@@ -46,7 +47,7 @@ class Request:
         check_choice("precision", self.precision, PRECISIONS)
         check_seed(self.seed)
         if self.arch is not None:
-            summarise(vary(self.arch, self.options), 1)
+            unroll(vary(self.arch, self.options), 1)  # refuses a network that cannot be built
 
 
 def plan_run(request: Request, dataset: Dataset, images: int, start: Model | None) -> Settings:

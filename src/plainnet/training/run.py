@@ -10,8 +10,7 @@ from plainnet.data.sources import DataSource, locate, read_located
 from plainnet.data.splits import make_splits
 from plainnet.errors import PlainnetError
 from plainnet.model import Model, load
-from plainnet.model.file import MODEL_FILE
-from plainnet.model.loading import ModelSource
+from plainnet.model.loading import ModelSource, own_model_file
 from plainnet.model.model import training_digests
 from plainnet.nets.options import Options
 from plainnet.runtime import choose_device, choose_threads
@@ -129,8 +128,7 @@ def resume(
 
 def _lasting_name(weights: ModelSource) -> str:
     """One that `resume` can follow from any folder."""
-    path = Path(weights).expanduser()
-    return str(path.resolve()) if path.is_file() or (path / MODEL_FILE).exists() else os.fspath(weights)
+    return str(Path(weights).expanduser().resolve()) if own_model_file(weights) else os.fspath(weights)
 
 
 def _trained_model(folder: RunFolder, device: str) -> TrainedModel:

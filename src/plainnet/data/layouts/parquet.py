@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from typing import Any
 
 from plainnet.data.dataset import SPLIT_SPELLINGS, UNSPLIT, Dataset, Part, join_parts
@@ -41,8 +42,9 @@ def _natural_order(label: int | str) -> tuple[bool, int | str]:
 
 def _check_complete(shards: dict[str, File]) -> None:
     matches = [match for name in shards if (match := _SHARD.fullmatch(name))]
+    counts = Counter(match[1] for match in matches)
     for match in matches:
-        present = sum(other[1] == match[1] for other in matches)
+        present = counts[match[1]]
         if present != int(match[3]):
             raise PlainnetError(
                 f"{name_of(shards[match[0]])} is one of {int(match[3])} shards, but {present} are there."
