@@ -15,6 +15,8 @@ import torch
 from PIL import Image
 
 import plainnet
+from plainnet.data.preprocessing import Preprocessing
+from plainnet.nets.options import Options
 
 COLOURS = ("red", "green", "blue")
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -86,6 +88,15 @@ def write_parquet(root, train, test, columns=("img", "label")):
         table = {columns[0]: [{"bytes": png(image), "path": ""} for image in images], columns[1]: labels}
         pyarrow.parquet.write_table(pyarrow.table(table, metadata=metadata), root / f"{split}-00000-of-00001.parquet")
     return root
+
+
+def untrained_model(name, classes=COLOURS, **options):
+    options = {"width": 0.25, **options}
+    net = plainnet.build(name, len(classes), **options).eval()
+    preprocessing = Preprocessing(size=net.architecture.size, mean=(0.5, 0.4, 0.3), std=(0.2, 0.25, 0.3))
+    return plainnet.Model(
+        net=net, architecture=name, options=Options(**options), classes=list(classes), preprocessing=preprocessing
+    )
 
 
 def hollow_state(name, **options):

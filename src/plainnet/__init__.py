@@ -7,20 +7,36 @@ from plainnet.errors import PlainnetError
 
 if TYPE_CHECKING:
     from plainnet.analysis.evaluation import evaluate
+    from plainnet.analysis.gradcam import explain
+    from plainnet.analysis.perceptual import PerceptualLoss
     from plainnet.data.images import read_image
     from plainnet.engine import accelerate
     from plainnet.model import Model, load
     from plainnet.nets.builder import build
     from plainnet.training.run import resume, train
 
-__all__ = ["Model", "PlainnetError", "accelerate", "build", "evaluate", "load", "read_image", "resume", "train"]
+__all__ = [
+    "Model",
+    "PerceptualLoss",
+    "PlainnetError",
+    "accelerate",
+    "build",
+    "evaluate",
+    "explain",
+    "load",
+    "read_image",
+    "resume",
+    "train",
+]
 
 # Imported on first use, so that `plainnet --help` does not wait for PyTorch.
 _HOMES = {
     "Model": "model",
+    "PerceptualLoss": "analysis.perceptual",
     "accelerate": "engine",
     "build": "nets.builder",
     "evaluate": "analysis.evaluation",
+    "explain": "analysis.gradcam",
     "load": "model",
     "read_image": "data.images",
     "resume": "training.run",

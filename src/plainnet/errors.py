@@ -11,6 +11,19 @@ class NotFiniteError(PlainnetError):
     """A network has produced NaN or infinity."""
 
 
+class UnreadableImageError(PlainnetError):
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(name, reason)
+        self.name, self.reason = name, reason
+
+    def __str__(self) -> str:
+        return f"Cannot read the image {self.name}: {self.reason}."
+
+
+class UnknownLevelsError(PlainnetError):
+    """An image has more than 8 bits, and no rule says which of its values is white."""
+
+
 def check_choice(setting: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise PlainnetError(f"Unknown {setting} {value!r}. Choose from: {', '.join(choices)}.")

@@ -31,3 +31,13 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_file(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content)
+
+
+def output_path(path: str | os.PathLike[str], suffix: str, flag: str) -> Path:
+    """Checked before the work starts. The suffix keeps a slip from replacing a file of another kind."""
+    path = Path(path).expanduser()
+    if path.suffix.lower() != suffix:
+        raise PlainnetError(f"{flag} must end in {suffix}, and {path} does not.")
+    if not path.parent.is_dir():
+        raise PlainnetError(f"Cannot write {path}: there is no folder {path.parent}. Make it first.")
+    return path

@@ -3,10 +3,12 @@
 import sys
 import time
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TypeVar
 
+Item = TypeVar("Item")
 _SECONDS_BETWEEN_PLAIN_LINES = 30
 _quiet = ContextVar("quiet", default=False)
 
@@ -59,6 +61,12 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], 
     with bars.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:
         task = bar.add_task(label, total=total, completed=done)
         yield lambda amount: bar.advance(task, amount)
+
+
+def counted(items: Iterable[Item], advance: Callable[[int], None]) -> Iterator[Item]:
+    for item in items:
+        yield item
+        advance(1)
 
 
 class _PlainProgress:

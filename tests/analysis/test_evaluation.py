@@ -1,7 +1,9 @@
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from samples import make_images, write_cifar_binary, write_folders
 
 import plainnet
@@ -10,8 +12,8 @@ from plainnet.analysis.calibration import fit_temperature
 
 def test_on_its_own_data_only_the_held_out_part_is_scored(trained, photos):
     expected = {"split": "test", "images": 12, "top1": trained.result.top1, "top5": 1.0}
-    assert plainnet.evaluate(trained.run, photos) == expected
-    assert plainnet.evaluate(trained, shutil.make_archive("moved", "zip", photos)) == expected
+    assert plainnet.evaluate(trained.run, photos).items() >= expected.items()
+    assert plainnet.evaluate(trained, shutil.make_archive("moved", "zip", photos)).items() >= expected.items()
     counts = [plainnet.evaluate(trained, photos, split=split)["images"] for split in ("train", "val", "all")]
     assert counts == [43, 5, 60]
 
@@ -29,11 +31,35 @@ def test_new_data_is_scored_whole_and_nothing_is_dropped(trained, tmp_path):
 
 def test_classes_are_matched_by_name(trained, tmp_path):
     other_order = write_cifar_binary(tmp_path / "cifar", make_images(3, seed=1), make_images(8, seed=2))
-    assert plainnet.evaluate(trained, other_order) == {"split": "test", "images": 8, "top1": 1.0, "top5": 1.0}
+    assert plainnet.evaluate(trained, other_order).items() >= {"split": "test", "images": 8, "top1": 1.0}.items()
     swapped = write_folders(tmp_path / "swapped", *make_images(6, seed=1), classes=["red", "blue", "green"])
     assert plainnet.evaluate(trained, swapped)["top1"] == pytest.approx(1 / 3)
     with pytest.raises(plainnet.PlainnetError, match="class 'teal'"):
         plainnet.evaluate(trained, write_folders(tmp_path / "new", *make_images(3, seed=1), ["red", "green", "teal"]))
+
+
+def test_training_images_are_known_in_another_format_and_in_a_test_folder(trained, photos, capsys):
+    for file in photos.glob("*/*.png"):
+        Path("resaved/test", file.parent.name).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(plainnet.read_image(file)).save(f"resaved/test/{file.parent.name}/{file.stem}.bmp")
+    assert plainnet.evaluate(trained, "resaved")["images"] == 17
+    assert "trained on 43 of the test images" in capsys.readouterr().err
+
+
+def test_a_model_remembers_what_its_starting_weights_trained_on(trained, photos, tmp_path):
+    tuned = plainnet.train(write_folders(tmp_path / "new", *make_images(12, seed=8)), weights=trained.run, epochs=1)
+    assert plainnet.evaluate(tuned, photos)["images"] == 17
+
+
+def test_a_class_missing_from_one_split_shifts_no_label(tmp_path):
+    images, labels = make_images(12, seed=1)
+    write_folders(tmp_path / "data" / "train", *make_images(30))
+    write_folders(tmp_path / "data" / "test", images[labels != 2], labels[labels != 2])  # blue sorts first
+    model = plainnet.train("data", epochs=3)
+    assert model.result.top1 == plainnet.evaluate(model, "data/test")["top1"] == 1
+    Path("data/test/red").rename("data/test/Red")
+    with pytest.raises(plainnet.PlainnetError, match="'Red' is in the test split but has no training images"):
+        plainnet.train("data")
 
 
 def test_calibration_finds_the_temperature():

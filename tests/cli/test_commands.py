@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from samples import snapshot
 
@@ -60,6 +61,30 @@ def test_predict_prints_a_line_for_each_image(command, trained, photos):
     assert len(lines[0]["top"]) == 2 and set(lines[0]["top"][0]) == {"label", "index", "probability"}
 
 
+def test_a_bad_file_in_a_folder_is_named_and_skipped(command, trained, photos):
+    Path(shutil.copytree(photos / "red", "red"), "001.png").write_bytes(b"\x89PNG")
+    code, out, err = command("predict", trained.run, "red")
+    assert (code, len(out.splitlines())) == (0, 20) and "001.png" in err and "Skipped 1 of 21" in err
+
+
+def test_features_stream_to_files_in_the_order_of_their_paths(command, trained, photos, monkeypatch):
+    monkeypatch.setattr("plainnet.model.stream._MOST_IMAGES_PER_BATCH", 7)
+    Path(shutil.copytree(photos, "data"), "green", "bad.png").touch()
+    code, out, _ = command(
+        "features", trained.run, "data", "--layer", "fc6", "--layer", "pool2", "--out", "f", "--json"
+    )
+    assert (code, json.loads(out)["layers"]) == (0, {"fc6": [60, 3], "pool2": [60, 128, 8, 8]})
+    expected = trained.features(Path("f/paths.txt").read_text().splitlines(), ["fc6", "pool2"])
+    for layer, array in expected.items():
+        np.testing.assert_allclose(np.load(f"f/{layer}.npy"), array, atol=1e-4)
+
+
+def test_explain_draws_a_picture(command, trained, photos):
+    code, out, _ = command("explain", trained.run, photos / "red" / "000.png", "--class", "green", "--json")
+    assert code == 0 and json.loads(out).items() >= {"label": "green", "index": 1, "layer": "relu4_2"}.items()
+    assert plainnet.read_image("000.gradcam.png").shape == (224, 448, 3)
+
+
 def test_summary(command):
     listing = command("summary")[1].splitlines()
     assert [line.split()[0] for line in listing if "ImageNet" in line][-2:] == ["vgg19_bn", "alexnet"]
@@ -105,7 +130,7 @@ def test_names_stay_text(command, trained, photos):
         ("evaluate MODEL --data PHOTOS --split other", "no split 'other'"),
         ("predict empty PHOTOS", "no model.safetensors"),
         ("predict MODEL nowhere.png --out earlier.csv", "no image or folder at 'nowhere.png'"),
-        ("predict MODEL PHOTOS cut.tar.gz --out earlier.csv", "cut.tar.gz is not an image"),
+        ("predict MODEL PHOTOS cut.tar.gz --out earlier.csv", "cut.tar.gz: it is not an image"),
         ("predict MODEL PHOTOS --out cut.safetensors", "must end in .csv"),
         ("predict MODEL PHOTOS --out nowhere/table.csv", "Cannot write"),
         ("predict MODEL PHOTOS --top 0", "at least 1"),
@@ -114,6 +139,18 @@ def test_names_stay_text(command, trained, photos):
         ("train PHOTOS --dense 5x5", "--dense takes numbers"),
         ("train PHOTOS --scale 20", "at least 32"),
         ("evaluate MODEL --data PHOTOS --scales 8", "from 32"),
+        ("train PHOTOS --head-only --epochs 3", "Leave out --epochs"),
+        ("train PHOTOS --fit squash", "crop, pad, stretch"),
+        ("train PHOTOS --weights MODEL --train-from fc6", "conv1_1"),
+        ("evaluate MODEL --data PHOTOS --report earlier.csv", "must end in .html"),
+        ("explain MODEL PHOTOS", "one image"),
+        ("explain MODEL one.png --class teal", "blue, green, red"),
+        ("explain MODEL one.png --layer fc6", "needs a layer with maps"),
+        ("explain MODEL one.png --out one.png", "would replace"),
+        ("features MODEL PHOTOS --layer relu9 --out new", "relu5_2"),
+        ("features MODEL PHOTOS --layer pool1 --pool median --out new", "mean, max"),
+        ("features MODEL PHOTOS --layer pool1 --out .", "not an empty folder"),
+        ("features MODEL PHOTOS PHOTOS PHOTOS PHOTOS PHOTOS cut.tar.gz --layer pool5 --out new", "not an image"),
         ("summary vgg17", "'vgg17'"),
     ],
 )
@@ -122,6 +159,7 @@ def test_a_mistake_gets_one_message_and_changes_nothing(command, trained, photos
     Path("cut.safetensors").write_bytes((trained.run / "model.safetensors").read_bytes()[:99_999])
     Path("earlier.csv").write_text("keep")
     Path("empty").mkdir()
+    shutil.copy(photos / "red" / "000.png", "one.png")
     before = snapshot(tmp_path)
     code, out, err = command(*({"MODEL": trained.run, "PHOTOS": photos}.get(word, word) for word in arguments.split()))
     assert (code, out, err.count("Error: ")) == (2, "", 1) and cause in err.splitlines()[-1]

@@ -15,6 +15,7 @@ STRETCHED, PLAIN = Preprocessing(size=8), Augmentation(shift=0, border="black", 
 
 
 def epoch_in_order(augmentation, epoch=0, pixels=PIXELS, preprocessing=STRETCHED):
+    pixels = pixels.numpy() if isinstance(pixels, torch.Tensor) else pixels
     pixels, rows = map(torch.cat, zip(*Batches(pixels, preprocessing, augmentation, 16, 0).epoch(epoch), strict=True))
     return pixels[rows.argsort()]
 
@@ -70,8 +71,15 @@ def test_crops_reach_everywhere_they_may(crop_from, lefts):
     assert set(crops[:, 0, 0, 0].tolist()) == {0, 1, 2} and set(crops[:, 0, 0, 1].tolist()) == set(lefts)
 
 
-def test_scale_jitter_spans_its_range():
+@pytest.mark.parametrize(
+    ("augmentation", "preprocessing"),
+    [
+        (PLAIN, Preprocessing(size=28, scales=(32, 64))),
+        (replace(PLAIN, zoom=1.6), Preprocessing(size=32, scales=(40, 40))),
+    ],
+)
+def test_scale_jitter_spans_its_range(augmentation, preprocessing):
     ramp = np.tile(np.arange(0, 256, 4, dtype=np.uint8)[:, None, None], (1, 90, 3))
-    crops = epoch_in_order(PLAIN, 0, [ramp] * 300, Preprocessing(size=28, scales=(32, 64))).float()
+    crops = epoch_in_order(augmentation, 0, [ramp] * 300, preprocessing).float()
     scales = 256 * 20 / (crops[:, 24, 0, 0] - crops[:, 4, 0, 0])
     assert (scales.min(), scales.mean(), scales.max()) == pytest.approx((32, 48, 64), abs=1.5)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from loopback import serving
-from samples import make_images, write_cifar_binary, write_idx
+from samples import make_images, write_cifar_binary, write_folders, write_idx
 
 import plainnet
 from plainnet.data import known
@@ -22,6 +22,9 @@ def server(tmp_path, monkeypatch):
     for number in (10, 100):
         folder = write_cifar_binary(tmp_path / str(number) / "batches", *splits, hundred=number == 100)
         shutil.make_archive(public / f"cifar-{number}-binary", "gztar", folder.parent)
+    for split, images in zip(("train", "test"), splits, strict=True):
+        write_folders(tmp_path / "nette" / "imagenette2-320" / split, *images)
+    Path(shutil.make_archive("nette", "gztar", "nette")).rename(public / "imagenette2-320.tgz")
     with serving({path.name: path.read_bytes() for path in public.iterdir()}) as server:
         for name, download in known.DOWNLOADS.items():
             checksums = {file: f"md5:{hashlib.md5(server.files[file]).hexdigest()}" for file in download.files}

@@ -171,13 +171,33 @@ def test_damage_gives_data_or_a_clear_error(tmp_path, writer, which, place, byte
         (write_cifar_binary, "data_batch_1.bin", "data_batch_2.bin", "data_batch_1 is missing"),
         (write_idx, "t10k-labels-idx1-ubyte.gz", "other", "needs its t10k-labels"),
         (write_split_folders, "TEST", "holdout", "'holdout' is beside the splits"),
-        (write_split_folders, "TEST/red/000.png", "TEST/000.png", "000.png is not in a class folder"),
     ],
 )
 def test_incomplete_layouts_are_named(tmp_path, writer, old, new, message):
     (writer(tmp_path, TRAIN, TEST) / old).rename(tmp_path / new)
     with pytest.raises(PlainnetError, match=message):
         read_dataset(tmp_path)
+
+
+def test_stray_foreign_and_nameless_images(tmp_path):
+    write_folders(tmp_path / "data" / "export", *TRAIN)
+    Path("data/export/red/000.png").rename("data/overview.png")
+    Path("data/export/red/003.png").rename("data/export/red/IMG_3")
+    Path("data/export/scans").mkdir()
+    Path("data/export/scans/a.dcm").write_bytes(bytes(200))
+    dataset = read_dataset("data")
+    assert (dataset.classes, len(dataset.images)) == (("blue", "green", "red"), 8)
+    assert [Path(name).name for name, _ in dataset.skipped] == ["overview.png", "a.dcm"]
+    with pytest.raises(PlainnetError, match="not in a class folder"):
+        read_dataset("data/export/red")
+
+
+@pytest.mark.parametrize("packing", ["folder", "zip"])
+def test_a_folder_with_a_table_and_no_class_folders(tmp_path, packing):
+    write_folders(tmp_path / "data" / "study", *TRAIN, classes=["images"] * 3)
+    Path("data/study/labels.csv").write_text("path,label\n./images/000.png,a\nimages/001.png,b")
+    dataset = read_dataset("data" if packing == "folder" else shutil.make_archive("data", packing, "data"))
+    assert dataset.classes == ("a", "b") and np.array_equal(dataset.images[1], TRAIN[0][1])
 
 
 def test_two_sets_in_one_folder_are_ambiguous(tmp_path):

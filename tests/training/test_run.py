@@ -1,6 +1,8 @@
 import csv
 import json
 import shutil
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -176,11 +178,25 @@ def test_a_bad_setting_is_named_before_anything_is_written(photos, tmp_path, mis
     assert snapshot(tmp_path) == {}
 
 
-def test_a_bad_image_is_named_before_anything_is_written(photos):
-    Path(shutil.copytree(photos, "data"), "red", "bad.png").write_text("")
-    with pytest.raises(PlainnetError, match=r"bad\.png"):
-        train("data")
-    assert not Path("runs").exists()
+def test_a_bad_image_is_named_skipped_and_counted(trained, photos, capsys):
+    Path(shutil.copytree(photos, "data"), "red", "bad.png").write_bytes((photos / "red/000.png").read_bytes()[:999])
+    model = plainnet.train("data", epochs=3, device="cpu")
+    said = capsys.readouterr().err
+    assert said.index("bad.png") < said.index("red (20)") < said.index("Expected time") < said.index("Epoch 1/")
+    assert model.result.skipped == 1 and "bad.png" in (model.run / "report.html").read_text()
+    assert same_weights(model.run, trained.run)
+
+
+def test_a_test_folder_that_copies_the_training_one_gives_a_training_score(tmp_path):
+    for split in ("train", "test"):
+        write_folders(tmp_path / "data" / split, *make_images(6))
+    assert train("data", epochs=1, validation=0).result.split == "train"
+
+
+def test_a_bare_script_needs_no_guard(photos):
+    Path("script.py").write_text(f"import plainnet\nprint(plainnet.train({str(photos)!r}, epochs=1).result.images)")
+    spawning = "import multiprocessing, runpy; multiprocessing.set_start_method('spawn'); runpy.run_path('script.py')"
+    assert subprocess.run([sys.executable, "-c", spawning], capture_output=True, text=True).stdout == "12\n"
 
 
 def test_digits_are_learnt():

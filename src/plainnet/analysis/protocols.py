@@ -9,13 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plainnet.data.images import ImageSource, read_image
+from plainnet.data.images import ImageSource, open_image
 from plainnet.data.preprocessing import LARGEST_SCALE, Preprocessing, centre
+from plainnet.engine import accelerate
 from plainnet.errors import PlainnetError
 from plainnet.model import Model
-from plainnet.model.model import checked_logits, images_per_batch
+from plainnet.model.model import checked_logits
+from plainnet.model.stream import images_per_batch
 from plainnet.nets.builder import Network
 from plainnet.nets.layers import unroll
+from plainnet.parallel import in_parallel
 
 PROTOCOLS = ("center", "flip", "ten-crop", "dense", "multi-crop")
 _GRID = 5
@@ -51,7 +54,7 @@ def views(image: np.ndarray, preprocessing: Preprocessing, protocol: str) -> lis
     """The views of one rescaled image, each with how often it counts. Crops that coincide are run once."""
     size = preprocessing.size
     if protocol in ("ten-crop", "multi-crop") and preprocessing.scales is None:
-        margin = max(1, size // 16)  # a stretched image has no room for crops, so it gets what training's shifts had
+        margin = max(1, size // 16)  # a whole image has no room for crops, so it gets what training's shifts had
         image = np.pad(image, [(margin, margin), (margin, margin), (0, 0)], "reflect")
     if protocol == "ten-crop":
         square = centre(image, min(image.shape[:2]))
@@ -91,7 +94,8 @@ def probabilities(
 ) -> Tensor:
     """(images, classes): the softmax, averaged over all views and scales."""
     total, done = torch.zeros(len(images), len(model.classes)), 0
-    with model.inference(precision, threads) as net:
+    net = accelerate(model.net, precision)
+    with model.inference(precision, threads):
         for batch in _batches(_all_views(images, model.preprocessing, protocol, scales)):
             inputs = model.inputs(torch.from_numpy(np.stack([view.pixels for view in batch])))
             logits = checked_logits(dense_logits(net, inputs) if protocol == "dense" else net(inputs))
@@ -105,10 +109,13 @@ def probabilities(
 def _all_views(
     images: Sequence[ImageSource], preprocessing: Preprocessing, protocol: str, scales: Sequence[int]
 ) -> Iterator[View]:
-    for index, source in enumerate(images):
-        decoded = read_image(source) if len(scales) > 1 else source
-        for scale in scales:
-            counted = views(preprocessing.rescale(decoded, scale), preprocessing, protocol)
+    def at_each_scale(source: ImageSource) -> list[np.ndarray]:
+        decoded = np.asarray(open_image(source, preprocessing.levels, max(scales))) if len(scales) > 1 else source
+        return [preprocessing.rescale(decoded, scale) for scale in scales]
+
+    for index, rescaled in enumerate(in_parallel(at_each_scale, images, torch.get_num_threads())):
+        for image in rescaled:
+            counted = views(image, preprocessing, protocol)
             whole = len(scales) * sum(count for count, _ in counted)
             yield from (View(index, count / whole, pixels) for count, pixels in counted)
 

@@ -10,7 +10,8 @@ import plainnet
 from plainnet.cli import options as flags
 from plainnet.cli import output, tables
 from plainnet.cli.options import numbers
-from plainnet.errors import check_choice
+from plainnet.errors import PlainnetError, check_choice
+from plainnet.files import output_path
 from plainnet.nets.architectures import ARCHITECTURES
 from plainnet.nets.options import Options, vary
 from plainnet.nets.summary import summarise
@@ -32,6 +33,10 @@ def train(
         str | None, Option(metavar="NAME", help="See `plainnet summary`. By default, chosen for you.")
     ] = None,
     weights: Annotated[str | None, Option(metavar="MODEL", help="Start from this model, or a shallower one.")] = None,
+    head_only: Annotated[
+        bool, Option("--head-only", help="Quick: fit only the last layer, on cached features.")
+    ] = False,
+    train_from: Annotated[str | None, Option(metavar="LAYER", help="Fine-tune from this convolution on.")] = None,
     recipe: Annotated[str, Option(metavar="NAME", help="tuned, classic or paper.")] = "tuned",
     epochs: Annotated[int | None, Option(metavar="N", help="By default, the recipe's.")] = None,
     seed: Annotated[int, Option(metavar="N", help="Decides the splits, the first weights and the batches.")] = 0,
@@ -39,6 +44,8 @@ def train(
     batch_size: Annotated[int | None, Option(metavar="N", help="By default, the recipe's.")] = None,
     learning_rate: Annotated[float | None, Option(metavar="RATE", help="By default, the recipe's.")] = None,
     mirror: Annotated[bool | None, Option(help="Mirror training images. By default, only where harmless.")] = None,
+    balance: Annotated[bool | None, Option(help="Treat classes as equally common. By default, if uneven.")] = None,
+    fit: Annotated[str | None, Option(metavar="NAME", help="crop, pad or stretch. By default, by the shapes.")] = None,
     scale: Annotated[
         str | None, Option(metavar="S[,S]", help="Train on crops of images with this short side, or one in this range.")
     ] = None,
@@ -66,6 +73,8 @@ def train(
         data,
         arch=arch,
         weights=weights,
+        head_only=head_only,
+        train_from=train_from,
         recipe=recipe,
         epochs=epochs,
         seed=seed,
@@ -73,6 +82,8 @@ def train(
         batch_size=batch_size,
         learning_rate=learning_rate,
         mirror=mirror,
+        balance=balance,
+        fit=fit,
         scale=numbers("scale", scale, int),
         validation=validation,
         device=device,
@@ -107,6 +118,7 @@ def evaluate(
     scales: Annotated[
         str | None, Option(metavar="Q,Q,...", help="Short sides to test at, or `paper` for VGG's three.")
     ] = None,
+    report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a report, and a table beside it.")] = None,
     arch: flags.CheckpointArch = None,
     classes: flags.Classes = None,
     mean: flags.Mean = None,
@@ -116,11 +128,11 @@ def evaluate(
     threads: flags.Threads = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Measure top-1 and top-5 accuracy."""
+    """Measure accuracy on images that the model has not trained on."""
     stated, sides = flags.checkpoint_options(locals()), "paper" if scales == "paper" else numbers("scales", scales, int)
     loaded = [plainnet.load(model, device, **stated) for model in models]
     score = plainnet.evaluate(
-        loaded, data, split=split, protocol=protocol, scales=sides, precision=precision, threads=threads
+        loaded, data, split=split, protocol=protocol, scales=sides, report=report, precision=precision, threads=threads
     )
     output.show_score(score, as_json)
 
@@ -141,8 +153,62 @@ def predict(
     as_json: flags.Json = False,
 ) -> None:
     """Name the likeliest classes of each image."""
+    table = None if out is None else output_path(out, ".csv", "--out")
     loaded = plainnet.load(model, device, **flags.checkpoint_options(locals()))
-    output.show_predictions(loaded.predictions(paths, top, precision, threads), out, as_json)
+    output.show_predictions(loaded.predictions(paths, top, precision, threads), table, as_json)
+
+
+@app.command()
+def explain(
+    model: Annotated[str, Argument(metavar="MODEL", help=flags.MODEL_HELP)],
+    image: Annotated[Path, Argument(metavar="IMAGE")],
+    label: Annotated[
+        str | None, Option("--class", metavar="NAME", help="A name, wnid or index. By default, the likeliest.")
+    ] = None,
+    layer: Annotated[str | None, Option(metavar="NAME", help="Such as relu4_3. By default, a late one.")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE.png", help="By default, IMAGE's name with .gradcam.png.")] = None,
+    arch: flags.CheckpointArch = None,
+    classes: flags.Classes = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    device: Annotated[str, flags.DEVICE] = "auto",
+    precision: Annotated[str, flags.PRECISION] = "exact",
+    threads: flags.Threads = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Draw where the evidence for a class lies, by Grad-CAM."""
+    picture = output_path(out or f"{image.stem}.gradcam.png", ".png", "--out")
+    if picture.exists() and image.exists() and picture.samefile(image):
+        raise PlainnetError(f"--out would replace the image {image}. Choose another name.")
+    loaded = plainnet.load(model, device, **flags.checkpoint_options(locals()))
+    explanation = plainnet.explain(loaded, image, label=label, layer=layer, precision=precision, threads=threads)
+    explanation.save(picture)
+    output.show_explanation(explanation, picture, as_json)
+
+
+@app.command()
+def features(
+    model: Annotated[str, Argument(metavar="MODEL", help=flags.MODEL_HELP)],
+    paths: Annotated[list[str], Argument(metavar="PATH...", help="Images, or folders of them.")],
+    layers: Annotated[list[str], Option("--layer", metavar="NAME", help="Such as relu5_3 or fc7. Repeat for more.")],
+    out: Annotated[Path, Option(metavar="FOLDER", help="A new folder, for a .npy file a layer and paths.txt.")],
+    pool: Annotated[str | None, Option(metavar="NAME", help="mean or max: one value for each map.")] = None,
+    arch: flags.CheckpointArch = None,
+    classes: flags.Classes = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    device: Annotated[str, flags.DEVICE] = "auto",
+    precision: Annotated[str, flags.PRECISION] = "exact",
+    threads: flags.Threads = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Save the outputs of named layers."""
+    from plainnet.model.feature_files import write_features
+
+    loaded = plainnet.load(model, device, **flags.checkpoint_options(locals()))
+    output.show_features(
+        write_features(loaded, paths, layers, out.expanduser(), pool, precision, threads), out, as_json
+    )
 
 
 @app.command()

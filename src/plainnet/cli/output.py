@@ -1,57 +1,60 @@
 """Results, for people or as JSON on stdout, or as a table in a file."""
 
-import csv
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from plainnet.errors import PlainnetError
-from plainnet.files import replacing
+from plainnet.spreadsheet import write_table
 from plainnet.terminal import printable, say
 
 if TYPE_CHECKING:
+    from plainnet.analysis.gradcam import Explanation
     from plainnet.model.model import Prediction
     from plainnet.training.run import TrainedModel
 
 
 def show_score(score: Mapping[str, Any], as_json: bool) -> None:
-    text = "{split}: top-1 {top1:.2%}, top-5 {top5:.2%} on {images:,} images".format_map(score)
-    print(json.dumps(score) if as_json else text)
+    text = "{split}: top-1 {top1:.2%}, top-5 {top5:.2%} on {images:,} images"
+    if score["balanced_top1"] is not None:
+        text += " (top-1's 95% interval {top1_interval[0]:.1%} to {top1_interval[1]:.1%}; balanced {balanced_top1:.2%})"
+    if score["skipped"]:
+        text += "; files skipped: {skipped:,}"
+    print(json.dumps(score) if as_json else text.format_map(score))
 
 
 def show_run(model: "TrainedModel", as_json: bool) -> None:
-    say(f"The model is in {model.run}")
+    say(f"The model and its report are in {model.run}")
     show_score({**asdict(model.result), "run": str(model.run)}, as_json)
 
 
 def show_predictions(predictions: Iterable["Prediction"], table: Path | None, as_json: bool) -> None:
     if table is not None:
-        _write_table(predictions, table, as_json)
+        write_table(table, (_row(prediction, as_json) for prediction in predictions))
+        say(f"Wrote {table}")
         return
     for prediction in predictions:
         guesses = ", ".join(f"{guess['label']} ({guess['probability']:.1%})" for guess in prediction["top"])
-        print(json.dumps(prediction) if as_json else printable(f"{prediction['path']}: {guesses}"))
+        print(json.dumps(prediction) if as_json else printable(f"{prediction['path']}: {guesses}"), flush=True)
 
 
-def _write_table(predictions: Iterable["Prediction"], path: Path, as_json: bool) -> None:
-    if path.suffix.lower() != ".csv":  # so that a slip cannot replace an image or a model
-        raise PlainnetError(f"--out must end in .csv, and {path} does not.")
-    with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-        table = csv.writer(file)
-        for row, prediction in enumerate(predictions):
-            cells: dict[str, object] = {"path": _as_text(str(prediction["path"]))}
-            for rank, guess in enumerate(prediction["top"], start=1):
-                suffix = f"_{rank}" if rank > 1 else ""
-                cells[f"label{suffix}"] = _as_text(guess["label"])
-                cells[f"probability{suffix}"] = f"{guess['probability']:.6g}"
-            table.writerows([cells.values()] if row else [cells.keys(), cells.values()])
-            if as_json:
-                print(json.dumps(prediction))
-    say(f"Wrote {path}")
+def _row(prediction: "Prediction", also_as_json: bool) -> dict[str, object]:
+    if also_as_json:
+        print(json.dumps(prediction), flush=True)
+    cells: dict[str, object] = {"path": prediction["path"]}
+    for rank, guess in enumerate(prediction["top"], start=1):
+        suffix = f"_{rank}" if rank > 1 else ""
+        cells[f"label{suffix}"], cells[f"probability{suffix}"] = guess["label"], guess["probability"]
+    return cells
 
 
-def _as_text(cell: str) -> str:
-    """An apostrophe stops a spreadsheet from taking a name for a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
+def show_explanation(explanation: "Explanation", picture: Path, as_json: bool) -> None:
+    facts = {name: getattr(explanation, name) for name in ("label", "index", "probability", "layer")}
+    text = "{label} ({probability:.1%}): the evidence in {layer} is drawn in {out}".format(**facts, out=picture)
+    print(json.dumps({**facts, "out": str(picture)}) if as_json else printable(text))
+
+
+def show_features(shapes: Mapping[str, tuple[int, ...]], folder: Path, as_json: bool) -> None:
+    lines = (printable(f"{folder / layer}.npy: {' x '.join(map(str, shape))}") for layer, shape in shapes.items())
+    print(json.dumps({"out": str(folder), "layers": shapes}) if as_json else "\n".join(lines))

@@ -1,7 +1,7 @@
 """An epoch of shuffled and augmented batches. It depends on the seed and the epoch's number alone."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -11,12 +11,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from plainnet.data.preprocessing import Pixels, Preprocessing, centre, colour_moments
+from plainnet.data.preprocessing import Preprocessing, centre, colour_moments
 
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
-    """Stretched images are shifted. Images that keep their shape are cropped, at a scale drawn for each."""
+    """Images are cropped, at a scale drawn for each. Where the whole image is the input, it is shifted instead."""
 
     shift: int
     """The most pixels that an image moves in each direction."""
@@ -27,6 +27,18 @@ class Augmentation:
     crop_from: Literal["whole", "central square"] = "whole"
     colour_noise: float = 0.0
     """The standard deviation of the alphas in AlexNet's colour noise."""
+    zoom: float = 1.0
+    """Above 1, crops are cut from images up to this much larger than at test time, and down to the crop's size."""
+
+    def scales(self, preprocessing: Preprocessing) -> tuple[int, int] | None:
+        """The short sides that crops are cut from."""
+        if self.zoom == 1:
+            return preprocessing.scales
+        return preprocessing.size, round(self.zoom * preprocessing.test_scale)
+
+    def stored_scale(self, preprocessing: Preprocessing) -> int:
+        """The least that keeps all that training can reach."""
+        return max(self.scales(preprocessing) or [preprocessing.size])
 
 
 def colour_offsets(covariance: np.ndarray, alphas: np.ndarray) -> np.ndarray:
@@ -38,7 +50,8 @@ def colour_offsets(covariance: np.ndarray, alphas: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Batches:
-    pixels: Pixels
+    pixels: Sequence[np.ndarray]
+    """uint8 RGB images at the augmentation's stored scale."""
     preprocessing: Preprocessing
     augmentation: Augmentation
     batch_size: int
@@ -62,10 +75,11 @@ class Batches:
         else:
             mirrored = (random.integers(2, size=count) == 1) & (augmentation.mirror == "random")
         for rows in np.array_split(order, len(self)):
-            if isinstance(self.pixels, Tensor):
-                batch = _shift(self.pixels, rows, shifts[rows], mirrored[rows], augmentation.border)
+            if (scales := augmentation.scales(self.preprocessing)) is None:
+                whole = torch.from_numpy(np.stack([self.pixels[row] for row in rows]))
+                batch = _shift(whole, shifts[rows], mirrored[rows], augmentation.border)
             else:
-                crops = [self._crop(self.pixels[row], random)[:, :: -1 if mirrored[row] else 1] for row in rows]
+                crops = [self._crop(self.pixels[row], scales, random)[:, :: -1 if mirrored[row] else 1] for row in rows]
                 batch = torch.from_numpy(np.stack(crops))
             if augmentation.colour_noise:
                 alphas = random.normal(0, augmentation.colour_noise, (len(rows), 3))
@@ -75,10 +89,10 @@ class Batches:
                 )
             yield batch, torch.from_numpy(rows)
 
-    def _crop(self, image: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    def _crop(self, image: np.ndarray, scales: tuple[int, int], random: np.random.Generator) -> np.ndarray:
         """A random crop of the image as it would be with a random short side. Only the crop is resampled."""
         size, stored = self.preprocessing.size, min(image.shape[:2])
-        scale = int(random.integers(*self.preprocessing.scales or (size, size), endpoint=True))
+        scale = int(random.integers(*scales, endpoint=True))
         image = centre(image, stored) if self.augmentation.crop_from == "central square" else image
         top, left = (int(random.integers(side * scale // stored - size, endpoint=True)) for side in image.shape[:2])
         if scale == stored:
@@ -92,14 +106,14 @@ class Batches:
         return np.asarray(Image.fromarray(image).resize((size, size), Image.Resampling.BILINEAR, box))
 
 
-def _shift(pixels: Tensor, rows: np.ndarray, shifts: np.ndarray, mirrored: np.ndarray, border: str) -> Tensor:
-    """Select, shift and mirror in one gather."""
-    _, height, width, _ = pixels.shape
+def _shift(pixels: Tensor, shifts: np.ndarray, mirrored: np.ndarray, border: str) -> Tensor:
+    """Shift and mirror in one gather."""
+    count, height, width, _ = pixels.shape
     down = np.arange(height) + shifts[:, :1]  # (images, height): the source of each output row
     across = np.where(mirrored[:, None], np.arange(width)[::-1], np.arange(width)) + shifts[:, 1:]
     inside_down, inside_across = _reflect(down, height), _reflect(across, width)
-    index = (rows[:, None, None] * height + inside_down[:, :, None]) * width + inside_across[:, None, :]
-    moved = pixels.view(-1, 3).index_select(0, torch.from_numpy(index).flatten()).view(len(rows), height, width, 3)
+    index = (np.arange(count)[:, None, None] * height + inside_down[:, :, None]) * width + inside_across[:, None, :]
+    moved = pixels.view(-1, 3).index_select(0, torch.from_numpy(index).flatten()).view(count, height, width, 3)
     if border == "black":
         moved *= torch.from_numpy((down == inside_down)[:, :, None, None] & (across == inside_across)[:, None, :, None])
     return moved

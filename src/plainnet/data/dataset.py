@@ -2,27 +2,29 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from plainnet.data.deep import Span, levels_for
 from plainnet.data.images import Encoded
-from plainnet.data.tree import content_of
 from plainnet.errors import PlainnetError
 
 Sample = np.ndarray | Encoded | Path
-"""An image that has not been decoded or resized yet."""
+"""An image that has not been resized yet, and usually not decoded."""
 
 UNSPLIT = "all"
 SPLIT_SPELLINGS = {
     "train": "train",
+    "training": "train",
     "val": "validation",
     "valid": "validation",
     "validation": "validation",
     "test": "test",
+    "testing": "test",
 }
 
 
@@ -35,22 +37,78 @@ class Part(NamedTuple):
     labels: Sequence[int] | np.ndarray
 
 
-@dataclass(frozen=True)
-class Dataset:
+class Skipped(NamedTuple):
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing:
+    """What a source says that it holds. No image has been opened."""
+
     classes: tuple[str, ...]
     images: list[Sample]
     labels: np.ndarray
     """Indices into `classes`."""
     splits: dict[str, np.ndarray]
     """The rows of each split that the source itself declares, or of UNSPLIT."""
+    groups: np.ndarray | None = None
+    """A name for each image, shared by those that a split must not part, such as one patient's."""
+    skipped: list[Skipped] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dataset(Listing):
+    """The images of a listing that can be read, with what was learnt by reading them."""
+
+    names: list[str]
+    digests: np.ndarray
+    """A 64-bit hash of each image as it is stored, which knows it again under any name."""
+    pixel_digests: np.ndarray
+    """The same of its pixels, which knows it again in another format or with other metadata."""
+    sizes: np.ndarray
+    """(images, 2): width and height, a large JPEG's being reduced."""
+    spans: list[Span]
+    """Of those images that have more than 8 bits."""
 
     def select(self, rows: np.ndarray) -> list[Sample]:
         return [self.images[row] for row in rows]
 
+    def levels(self) -> dict[str, tuple[float, float]]:
+        return levels_for(self.spans)
+
+    def signatures(self, rows: np.ndarray) -> np.ndarray:
+        """What a model keeps to know these images again."""
+        return np.concatenate([self.digests[rows], self.pixel_digests[rows]])
+
+    def among(self, signatures: np.ndarray) -> np.ndarray:
+        """For each image, whether it has one of these."""
+        return np.isin(self.digests, signatures) | np.isin(self.pixel_digests, signatures)
+
     @cached_property
-    def digests(self) -> np.ndarray:
-        """A 64-bit hash of each image as it is stored, which knows it again under any name."""
-        return np.frombuffer(b"".join(hashlib.sha256(_content(image)).digest()[:8] for image in self.images), "<u8")
+    def units(self) -> np.ndarray:
+        """A number for each image, shared by copies and by members of a group. No name or order affects it."""
+        _, owners = np.unique(self.pixel_digests, return_inverse=True)
+        if self.groups is not None:
+            from scipy.sparse import coo_array, csgraph
+
+            count, (_, groups) = len(owners), np.unique(self.groups, return_inverse=True)
+            links = coo_array((np.ones(count), (owners, count + groups)), shape=(2 * count, 2 * count))
+            owners = csgraph.connected_components(links, directed=False)[1][owners]
+        least = np.full(owners.max() + 1, np.iinfo(np.uint64).max, np.uint64)
+        np.minimum.at(least, owners, self.digests)
+        return least[owners]
+
+    def related(self, chosen: np.ndarray) -> np.ndarray:
+        """For each image, whether it is one of the `chosen`, a copy of one, or in the group of one."""
+        return np.isin(self.units, self.units[chosen])
+
+    def duplicates(self) -> list[np.ndarray]:
+        """The rows of each set of identical images."""
+        _, owners, counts = np.unique(self.pixel_digests, return_inverse=True, return_counts=True)
+        rows = np.flatnonzero(counts[owners] > 1)
+        rows = rows[np.argsort(owners[rows], kind="stable")]
+        return sorted(np.split(rows, np.cumsum(counts[counts > 1]))[:-1], key=min)
 
     def fingerprint(self) -> str:
         """Changes when any image, label, class or declared split does."""
@@ -59,16 +117,7 @@ class Dataset:
         return hashlib.sha256(content).hexdigest()
 
 
-def _content(image: Sample) -> bytes:
-    if isinstance(image, np.ndarray):
-        return image.tobytes()
-    try:
-        return content_of(image)
-    except OSError as error:
-        raise PlainnetError(f"Cannot read the image {image}: {error.strerror}.") from error
-
-
-def join_parts(classes: Sequence[str], parts: Iterable[Part]) -> Dataset:
+def join_parts(classes: Sequence[str], parts: Iterable[Part]) -> Listing:
     if len(set(classes)) != len(classes):
         twice = next(name for name in classes if classes.count(name) > 1)
         raise PlainnetError(f"The data lists the class {twice!r} twice. Give each class its own name.")
@@ -85,4 +134,17 @@ def join_parts(classes: Sequence[str], parts: Iterable[Part]) -> Dataset:
         splits.setdefault(part.split, []).extend(range(len(images), len(images) + len(part.images)))
         images.extend(part.images)
         labels.append(part_labels)
-    return Dataset(tuple(classes), images, np.concatenate(labels), {name: np.array(r) for name, r in splits.items()})
+    rows = {name: np.array(members) for name, members in splits.items()}
+    return Listing(classes=tuple(classes), images=images, labels=np.concatenate(labels), splits=rows)
+
+
+def list_named(entries: Sequence[tuple[Sample, str, str]]) -> Listing:
+    """From each image with the names of its class and its split."""
+    images, names, splits = zip(*entries, strict=True)
+    labels, split_names = {name: label for label, name in enumerate(sorted(set(names)))}, np.array(splits)
+    return Listing(
+        classes=tuple(labels),
+        images=list(images),
+        labels=np.array([labels[name] for name in names], np.int64),
+        splits={split: np.flatnonzero(split_names == split) for split in dict.fromkeys(splits)},
+    )

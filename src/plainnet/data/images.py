@@ -2,18 +2,23 @@
 
 import io
 import os
-from functools import cache
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from plainnet.errors import PlainnetError
+from plainnet.data.deep import MOST_PIXELS, DeepImage, Levels, from_samples, levels_for, read_deep_png, read_deep_tiff
+from plainnet.errors import PlainnetError, UnknownLevelsError, UnreadableImageError
 
 # Not all of Pillow's formats: some of the others hand the file to an outside program.
 _FORMATS = {
-    "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif"),
+    "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo"),
     "PNG": (".png",),
     "WEBP": (".webp",),
     "BMP": (".bmp",),
@@ -23,7 +28,11 @@ _FORMATS = {
     "AVIF": (".avif",),
     "HEIF": (".heic", ".heif"),
 }
-IMAGE_SUFFIXES = frozenset(suffix for suffixes in _FORMATS.values() for suffix in suffixes)
+# Pictures too, so they are reported as skipped and not passed over in silence.
+_FOREIGN_SUFFIXES = (".arw", ".cr2", ".cr3", ".czi", ".dcm", ".exr", ".jp2", ".jxl", ".nd2", ".psd", ".svg")
+_IMAGE_SUFFIXES = (*(suffix for suffixes in _FORMATS.values() for suffix in suffixes), *_FOREIGN_SUFFIXES)
+_RAW_SUFFIXES = (".dng", ".nef")  # TIFF files whose first page is only a thumbnail
+_HEADER_BYTES, _PNG_DEPTH = 32, 24
 
 
 class Encoded(NamedTuple):
@@ -41,61 +50,158 @@ def read_image(source: ImageSource) -> np.ndarray:
     return np.array(open_image(source))
 
 
-def open_image(source: ImageSource) -> Image.Image:
+def open_image(source: ImageSource, levels: Levels | None = None, scale: int | None = None) -> Image.Image:
+    """An RGB image. Given the `scale` that its short side will be brought to, a large JPEG is decoded smaller.
+
+    Without `levels`, an image of more than 8 bits is scaled by its own range.
+    """
+    image = decode(source, scale)
+    if isinstance(image, Image.Image):
+        return image
+    if levels is not None and image.span.kind not in levels:
+        raise UnknownLevelsError(f"The image {name_of(source)} has more than 8 bits, and the model states no range.")
+    with _naming_failures(source):
+        return _to_srgb(ImageOps.exif_transpose(image.scaled(*(levels or levels_for([image.span]))[image.span.kind])))
+
+
+def decode(source: ImageSource, scale: int | None = None) -> Image.Image | DeepImage:
+    """As `open_image`, but an image of more than 8 bits keeps its values."""
     if isinstance(source, np.ndarray):
-        return _to_srgb(_from_array(source))
-    if isinstance(source, Image.Image):
-        return _to_srgb(ImageOps.exif_transpose(source))
-    if not isinstance(source, str | os.PathLike | Encoded):
+        return _from_array(source)
+    if not isinstance(source, str | os.PathLike | Encoded | Image.Image):
         raise PlainnetError(f"An image must be a path, a PIL image or a NumPy array, not a {type(source).__name__}.")
-    name, file = (source.name, io.BytesIO(source.content)) if isinstance(source, Encoded) else (source, Path(source))
+    with _naming_failures(source), _pillows_settings:
+        if isinstance(source, Image.Image):
+            return _from_pillow(ImageOps.exif_transpose(source))
+        with _open(source) as file:
+            return _from_file(file, scale)
+
+
+def is_image(file: Path | Encoded) -> bool:
+    """By its suffix, or else by its first bytes."""
+    if file.name.lower().endswith((*_IMAGE_SUFFIXES, *_RAW_SUFFIXES)):
+        return True
     try:
-        with Image.open(file, formats=_formats()) as image:
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return _to_srgb(image)
-    except Image.UnidentifiedImageError:
-        raise PlainnetError(f"{name} is not an image in a known format ({', '.join(_FORMATS)}).") from None
-    except Exception as error:  # Pillow's decoders raise almost any type on damaged data
-        reason = getattr(error, "strerror", None) or str(error).rstrip(".")
-        raise PlainnetError(f"Cannot read the image {name}: {reason}.") from error
+        with _open(file) as opened:
+            header = opened.read(_HEADER_BYTES)
+    except OSError:
+        return False
+    checks = (Image.OPEN[name][1] for name in _formats() if name not in ("BMP", "PPM"))  # text can begin as those do
+    return any(check and check(header) for check in checks)
+
+
+def name_of(source: ImageSource) -> str:
+    if isinstance(source, Encoded):
+        return source.name
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "in memory"
+
+
+def _open(file: str | os.PathLike[str] | Encoded) -> IO[bytes]:
+    return io.BytesIO(file.content) if isinstance(file, Encoded) else open(os.path.expanduser(file), "rb")  # noqa: PTH111, PTH123
+
+
+@contextmanager
+def _naming_failures(source: ImageSource) -> Iterator[None]:
+    try:
+        if name_of(source).lower().endswith(_RAW_SUFFIXES):
+            raise Image.UnidentifiedImageError
+        yield
+    except MemoryError:  # the machine's fault, not the file's
+        raise
+    except Exception as error:  # decoders raise almost any type on damaged data
+        if isinstance(error, Image.UnidentifiedImageError):
+            reason = f"it is not an image in a known format ({', '.join(_FORMATS)})"
+        elif isinstance(error, Image.DecompressionBombError):
+            reason = f"it has more than {MOST_PIXELS // 10**6} megapixels. Scale it down or cut it into tiles"
+        else:
+            reason = getattr(error, "strerror", None) or str(error).rstrip(".") or "it is damaged"
+        raise UnreadableImageError(name_of(source), reason) from error
+
+
+class _PillowsSettings:
+    """Pillow's size limit and its warnings are global, so they are ours only while some thread is decoding."""
+
+    def __init__(self) -> None:
+        self._lock, self._decoding, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._decoding:
+                self._undo.enter_context(warnings.catch_warnings(action="ignore"))
+                self._undo.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
+                Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # Pillow refuses twice this, from the header
+            self._decoding += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._decoding -= 1
+            if not self._decoding:
+                self._undo.close()
+
+
+_pillows_settings = _PillowsSettings()
 
 
 @cache
 def _formats() -> tuple[str, ...]:
     import pillow_heif
 
+    Image.init()
     pillow_heif.register_heif_opener()
-    return tuple(_FORMATS)
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
-def _from_array(array: np.ndarray) -> Image.Image:
+def _from_file(file: IO[bytes], scale: int | None) -> Image.Image | DeepImage:
+    header = file.read(_HEADER_BYTES)
+    file.seek(0)
+    if header.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")) and (deep := read_deep_tiff(file)):
+        return deep
+    image = Image.open(file, formats=_formats())
+    if image.format == "PNG" and header[_PNG_DEPTH] == 16:
+        return read_deep_png(file, image.info)
+    if scale is not None and image.format in ("JPEG", "MPO"):
+        image.draft(None, (2 * scale, 2 * scale))  # with this margin the resized image is all but the same
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    return _from_pillow(image)
+
+
+def _from_pillow(image: Image.Image) -> Image.Image | DeepImage:
+    return from_samples(np.asarray(image), image.info) if image.mode[0] in "IF" else _to_srgb(image)
+
+
+def _from_array(array: np.ndarray) -> Image.Image | DeepImage:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
     if array.size == 0 or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
         raise PlainnetError(f"An image array must be (height, width) or (height, width, 1, 3 or 4), not {array.shape}.")
+    if array.dtype == np.uint16:
+        return from_samples(array)
     if array.dtype.kind == "f" and array.min() >= 0 and array.max() <= 1:
         array = (array * 255).round().astype(np.uint8)
     if array.dtype != np.uint8:
         found = f"{array.dtype} from {array.min()} to {array.max()}"
-        raise PlainnetError(f"An image array must hold uint8, or floats from 0 to 1, not {found}.")
-    return Image.fromarray(array)
+        raise PlainnetError(f"An image array must hold uint8, uint16, or floats from 0 to 1, not {found}.")
+    return _to_srgb(Image.fromarray(array))
 
 
 def _to_srgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255
-        return Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8)).convert("RGB")
-    if image.mode in ("I", "F"):
-        raise PlainnetError("32-bit pixels have no fixed range. Save the image with 8 or 16 bits.")
-    profile = image.info.get("icc_profile")
-    opacity = None
+    profile, opacity = image.info.get("icc_profile"), None
     if image.has_transparency_data:
-        image = image.convert("RGBA")
-        opacity = image.getchannel("A")
-    if image.mode not in ("RGB", "CMYK"):
+        image = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
+        opacity, image = image.getchannel("A"), image.convert(image.mode[:-1])
+    if image.mode not in ("RGB", "L", "CMYK"):
         image = image.convert("RGB")
-    if profile and profile[16:20].strip() == image.mode.encode():  # the colour space in the profile's header
-        srgb = ImageCms.createProfile("sRGB")
-        image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
-    image = image.convert("RGB")
+    if isinstance(profile, bytes) and (transform := _transform_to_srgb(profile, image.mode)):
+        image = transform.apply(image)
+    image = image if image.mode == "RGB" else image.convert("RGB")
     return image if opacity is None else Image.composite(image, Image.new("RGB", image.size, "white"), opacity)
+
+
+@lru_cache(maxsize=16)
+def _transform_to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for a profile that is broken or made for other channels, which viewers ignore too."""
+    try:
+        return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError:
+        return None

@@ -47,6 +47,9 @@ DOWNLOADS = {
             "bb300cfdad3c16e7a12a480ee83cd310",
         ),
     ),
+    "imagenette": Download(
+        "https://s3.amazonaws.com/fast-ai-imageclas/", {"imagenette2-320.tgz": "md5:3df6f0d01a2c9592104656642f5e78a3"}
+    ),
 }
 NAMES = ("digits", *DOWNLOADS)
 RUN_MARKER = "settings.json"
@@ -81,6 +84,18 @@ def imagenet_classes() -> dict[str, str]:
     return dict(line.split(" ", 1) for line in lines if not line.startswith("#"))
 
 
+def are_wnids(classes: Sequence[str]) -> bool:
+    """Whether the data is ImageNet or a part of it."""
+    return set(classes) <= imagenet_classes().keys()
+
+
+def name_classes(classes: Sequence[str]) -> tuple[list[str], list[str] | None]:
+    """What a model calls these classes, and their wnids if they are ImageNet's."""
+    return (
+        ([imagenet_classes()[wnid] for wnid in classes], list(classes)) if are_wnids(classes) else (list(classes), None)
+    )
+
+
 def are_characters(classes: Sequence[str]) -> bool:
     """Whether the classes are digits or letters, which no recipe mirrors by itself."""
     return all(len(name) == 1 or name.isdigit() for name in classes)
@@ -94,5 +109,4 @@ def mirroring_is_harmless(classes: Sequence[str]) -> bool:
     """True only for CIFAR, Fashion-MNIST and ImageNet. A mirrored digit, letter or X-ray is another thing."""
     names = _letters(classes)
     is_cifar100 = len(names) == 100 and names >= _letters(_SOME_CIFAR100_CLASSES)
-    is_imagenet = set(classes) <= imagenet_classes().keys()
-    return is_cifar100 or is_imagenet or names in (_letters(CIFAR10_CLASSES), _letters(FASHION_CLASSES))
+    return is_cifar100 or are_wnids(classes) or names in (_letters(CIFAR10_CLASSES), _letters(FASHION_CLASSES))

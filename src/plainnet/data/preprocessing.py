@@ -1,7 +1,7 @@
 """The one path from an image to a network's input, for training and for every later use."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -12,11 +12,11 @@ from torch import Tensor
 from plainnet.data.images import ImageSource, open_image
 from plainnet.errors import PlainnetError
 
-Pixels = Tensor | list[np.ndarray]
-"""uint8 RGB images: one tensor (images, size, size, 3), or arrays that keep their own shapes."""
-
+FITS = ("crop", "pad", "stretch")
 LARGEST_SCALE = 4096
 _LONGEST_ASPECT = 8  # beyond this the ends are cut, or enlarging a thin strip could take any amount of memory
+_LONGEST_PHOTO = 1.8  # a little over 16:9
+_PADDING = (128, 128, 128)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,11 @@ class Preprocessing:
     size: int
     """Side of the square that the network takes."""
     scales: tuple[int, int] | None = None
-    """The range of short sides that training crops were cut from. None: images are stretched to the square, whole."""
+    """The range of short sides that training crops were cut from. None: the whole image is fitted to the square."""
+    pad: bool = False
+    """Whether a whole image keeps its shape, between grey bars. Otherwise it is stretched."""
+    levels: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """Black and white for images of more than 8 bits."""
     mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
     std: tuple[float, float, float] = (1.0, 1.0, 1.0)
     """Of red, green and blue in 0..1."""
@@ -35,44 +39,72 @@ class Preprocessing:
             raise PlainnetError("mean and std must be three finite numbers each, and std positive.")
         if self.scales is not None and not self.size <= self.scales[0] <= self.scales[1] <= LARGEST_SCALE:
             raise PlainnetError(f"scale must run upwards, from at least {self.size} to at most {LARGEST_SCALE}.")
+        if not all(-np.inf < black < white < np.inf for black, white in self.levels.values()):
+            raise PlainnetError("levels must be finite, with black below white.")
+
+    @property
+    def fit(self) -> str:
+        return "crop" if self.scales else "pad" if self.pad else "stretch"
 
     @property
     def test_scale(self) -> int:
         return self.size if self.scales is None else sum(self.scales) // 2
 
+    def describe(self) -> str:
+        crop = f"short side {self.test_scale}, central {self.size} px"
+        fit = {"crop": crop, "pad": f"padded to {self.size} px", "stretch": f"stretched to {self.size} px"}[self.fit]
+        levels = (
+            f"; {kind} values {low:g} to {high:g} span black to white" for kind, (low, high) in self.levels.items()
+        )
+        return fit + "".join(levels)
+
     def rescale(self, source: ImageSource, scale: int) -> np.ndarray:
-        """Decoded, with its short side (or both sides, if images are stretched) brought to `scale`. Bilinear."""
+        """Decoded and bilinearly resized: its short side to `scale` for a crop, else all of it to that square."""
         if isinstance(source, np.ndarray) and (source.shape, source.dtype) == ((scale, scale, 3), np.uint8):
             return source
-        image, shape = open_image(source), (scale, scale)
-        if self.scales is not None:
+        image = open_image(source, self.levels, scale)
+        (width, height), box, shape = image.size, None, (scale, scale)
+        if self.fit == "crop":
             short = min(image.size)
             left, top = (max(0, side - _LONGEST_ASPECT * short) // 2 for side in image.size)
-            image = image.crop((left, top, image.width - left, image.height - top)) if left or top else image
-            shape = (scale * image.width // short, scale * image.height // short)
-        return np.asarray(image.resize(shape, Image.Resampling.BILINEAR))
+            box = (left, top, width - left, height - top)
+            shape = (scale * (width - 2 * left) // short, scale * (height - 2 * top) // short)
+        elif self.fit == "pad":
+            shape = (max(1, round(scale * width / max(image.size))), max(1, round(scale * height / max(image.size))))
+        image = image.resize(shape, Image.Resampling.BILINEAR, box)
+        if self.fit == "pad":
+            inner, image = image, Image.new("RGB", (scale, scale), _PADDING)
+            image.paste(inner, ((scale - shape[0]) // 2, (scale - shape[1]) // 2))
+        return np.asarray(image)
 
-    def pixels(self, images: Sequence[ImageSource]) -> Tensor:
-        """The central view of each image: uint8 (images, size, size, 3)."""
-        store = np.empty((len(images), self.size, self.size, 3), np.uint8)
-        for target, image in zip(store, images, strict=True):
-            target[:] = centre(self.rescale(image, self.test_scale), self.size)
-        return torch.from_numpy(store)
+    def view(self, source: ImageSource) -> np.ndarray:
+        """What the network sees of an image outside training: uint8 (size, size, 3)."""
+        return centre(self.rescale(source, self.test_scale), self.size)
 
-    def training_pixels(self, images: Sequence[ImageSource]) -> Pixels:
-        """All of each image that training can reach."""
-        return self.pixels(images) if self.scales is None else [self.rescale(image, self.scales[1]) for image in images]
+    def pixels(self, images: Iterable[ImageSource]) -> Tensor:
+        """The views of several images: uint8 (images, size, size, 3)."""
+        return torch.from_numpy(np.stack([self.view(image) for image in images]))
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """(images, height, width, 3) in 0..255 to float32 (images, 3, height, width), channels last in memory."""
         mean, std = torch.tensor([self.mean, self.std], dtype=torch.float32, device=pixels.device) * 255
         return ((pixels - mean) / std).permute(0, 3, 1, 2)
 
-    def fitted_to(self, pixels: Pixels, standardise: bool = True) -> Self:
+    def fitted_to(self, images: Iterable[np.ndarray], standardise: bool = True) -> Self:
         """With the mean of these training images, and their deviation or else the one that leaves pixels in 0..255."""
-        mean, covariance = colour_moments(pixels)
+        mean, covariance = colour_moments(images)
         std = np.sqrt(covariance.diagonal().clip(255**-2)).round(6) if standardise else np.full(3, 1 / 255)
         return replace(self, mean=tuple(mean.round(6).tolist()), std=tuple(std.tolist()))
+
+
+def choose_fit(sizes: np.ndarray, may_crop: bool) -> str:
+    """From the widths and heights of the training images. The odd twentieth at either end has no say."""
+    narrowest, widest = np.quantile(sizes[:, 0] / sizes[:, 1], (0.05, 0.95))
+    if widest < 1.1 * narrowest:  # one shape, as from an instrument: all are distorted alike, and nothing is lost
+        return "stretch"
+    if max(widest, 1 / narrowest) > _LONGEST_PHOTO:
+        return "pad"
+    return "crop" if may_crop else "stretch"
 
 
 def centre(image: np.ndarray, side: int) -> np.ndarray:
@@ -80,10 +112,10 @@ def centre(image: np.ndarray, side: int) -> np.ndarray:
     return image[top : top + side, left : left + side]
 
 
-def colour_moments(pixels: Pixels) -> tuple[np.ndarray, np.ndarray]:
+def colour_moments(images: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the 3x3 covariance of all the pixels' red, green and blue, in 0..1."""
     count, total, products = 0, np.zeros(3), np.zeros((3, 3))
-    for image in pixels.numpy() if isinstance(pixels, Tensor) else pixels:
+    for image in images:
         colours = image.reshape(-1, 3).T.astype(np.float64, order="C")
         count, total, products = count + colours.shape[1], total + colours.sum(1), products + colours @ colours.T
     mean = total / count / 255

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from plainnet.cache import cache_folder
-from plainnet.data.dataset import UNSPLIT, Dataset, Part, join_parts
+from plainnet.data.dataset import UNSPLIT, Dataset, Listing, Part, join_parts
 from plainnet.data.known import DOWNLOADS, NAMES, RUN_MARKER
 from plainnet.data.layouts import read_layout, table
+from plainnet.data.survey import survey
 from plainnet.data.tree import read_tree
 from plainnet.errors import PlainnetError
 
@@ -27,23 +28,29 @@ def locate(source: DataSource) -> str:
     return str(path.resolve())
 
 
-def read_dataset(source: DataSource) -> Dataset:
-    return read_located(locate(source))
+def read_dataset(source: DataSource, threads: int = 1) -> Dataset:
+    return read_located(locate(source), threads)
 
 
-def read_located(location: str) -> Dataset:
+def read_located(location: str, threads: int) -> Dataset:
+    return survey(read_listing(location), location, threads)
+
+
+def read_listing(location: str) -> Listing:
     if location == "digits":
         return _digits()
     path = _download(location) if location in DOWNLOADS else Path(location)
     try:
+        if path.is_file() and path.suffix.lower() in table.WORKBOOK_SUFFIXES:
+            raise PlainnetError(f"{path} is a workbook. Save its sheet as CSV in UTF-8, and give that.")
         if path.is_file() and path.suffix.lower() in table.SUFFIXES:
-            return table.read(path)
+            return table.read_file(path)
         return read_layout(read_tree(path), path)
     except OSError as error:
         raise PlainnetError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
 
 
-def _digits() -> Dataset:
+def _digits() -> Listing:
     from sklearn.datasets import load_digits
 
     digits = load_digits()

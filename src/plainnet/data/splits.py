@@ -1,4 +1,4 @@
-"""Hold images out for validation and test: seeded, stratified, and never parting identical images."""
+"""Hold images out for validation and test: seeded, stratified, and never parting copies or a group."""
 
 import math
 
@@ -6,8 +6,10 @@ import numpy as np
 
 from plainnet.data.dataset import UNSPLIT, Dataset
 from plainnet.errors import PlainnetError
+from plainnet.terminal import warn
 
 TEST_SHARE = 0.2
+HELD_OUT = ("test", "validation")
 
 
 def default_validation_share(images: int) -> float:
@@ -16,7 +18,7 @@ def default_validation_share(images: int) -> float:
 
 
 def has_held_out_split(dataset: Dataset) -> bool:
-    return "test" in dataset.splits or "validation" in dataset.splits
+    return any(name in dataset.splits for name in HELD_OUT)
 
 
 def make_splits(
@@ -24,41 +26,109 @@ def make_splits(
 ) -> dict[str, np.ndarray]:
     """The rows for train, validation and test. Splits that the data declares are kept, and empty ones left out.
 
-    `trained_on` holds the digests of images that the starting weights have seen. They are never held out.
+    `trained_on` holds the signatures of images that the starting weights have seen. They are never held out.
     """
-    seen = np.zeros(len(dataset.images), bool) if trained_on is None else np.isin(dataset.digests, trained_on)
+    seen = np.zeros(len(dataset.images), bool) if trained_on is None else dataset.among(trained_on)
     splits = {"train" if name == UNSPLIT else name: rows for name, rows in dataset.splits.items()}
     if "train" not in splits:
         raise PlainnetError(f"The data has no training images, only: {', '.join(splits)}.")
     if len(np.unique(dataset.labels[splits["train"]])) < 2:
         raise PlainnetError("Training needs images of at least two classes, and the data has one.")
-    random = np.random.default_rng(seed)
+    for name in (name for name in HELD_OUT if name in splits):
+        splits[name] = unseen(splits[name], seen, name)
+        _keep_apart(dataset, splits, name)
+
+    random, barred = np.random.default_rng(seed), dataset.related(seen)
     if not has_held_out_split(dataset):
-        splits["train"], splits["test"] = _hold_out(dataset, splits["train"], TEST_SHARE, random, seen)
+        splits["train"], splits["test"] = _hold_out(dataset, splits["train"], TEST_SHARE, random, barred)
         if splits["test"].size == 0:
-            raise PlainnetError(
-                "No image can be held out for testing. Some class needs two different images, one of them new."
-            )
+            needs = "two different images" if dataset.groups is None else "images from two groups"
+            raise PlainnetError(f"No image can be held out for testing. Some class needs {needs}, one of them new.")
     if "validation" not in splits:
         share = default_validation_share(len(splits["train"])) if validation_share is None else validation_share
-        splits["train"], splits["validation"] = _hold_out(dataset, splits["train"], share, random, seen)
+        splits["train"], splits["validation"] = _hold_out(dataset, splits["train"], share, random, barred)
     return {name: splits[name] for name in ("train", "validation", "test") if len(splits.get(name, ()))}
 
 
+def unseen(rows: np.ndarray, seen: np.ndarray, split: str) -> np.ndarray:
+    """A held-out split, less the images that the model has trained on."""
+    if seen[rows].all():
+        raise PlainnetError(
+            f"The model has trained on every image of the {split} split. To score them anyway, use --split all."
+        )
+    if count := seen[rows].sum():
+        warn(f"The model has trained on {count:,} of the {split} images, so they are left out.")
+    return rows[~seen[rows]]
+
+
+def _keep_apart(dataset: Dataset, splits: dict[str, np.ndarray], held: str) -> None:
+    """Take copies of a declared split's images out of the splits that steer training."""
+    if is_copy_of(dataset, splits[held], splits["train"]) and is_copy_of(dataset, splits["train"], splits[held]):
+        warn(f"The {held} images are duplicates of the training images, so their score is a training score.")
+        return  # the usual check that a network can overfit
+    for name in (name for name in ("train", "validation") if name in splits and name != held):
+        is_copy = np.isin(dataset.pixel_digests[splits[name]], dataset.pixel_digests[splits[held]])
+        if is_copy.any():
+            first = dataset.names[splits[name][is_copy][0]]
+            warn(f"Left out of {name}: {is_copy.sum():,} duplicates of {held} images, such as {first}.")
+        splits[name] = splits[name][~is_copy]
+    if (untaught := np.setdiff1d(dataset.labels[splits[held]], dataset.labels[splits["train"]])).size:
+        raise PlainnetError(
+            f"The class {dataset.classes[untaught[0]]!r} is in the {held} split but has no training images of its "
+            "own. Add some, or check how its name is spelt."
+        )
+    if shared := groups_in_both(dataset, splits["train"], splits[held]):
+        warn(
+            f"The data puts {len(shared):,} groups, such as {shared[0]!r}, in both train and {held}, which flatters "
+            "the score. Without the split column, groups are kept whole."
+        )
+
+
+def is_copy_of(dataset: Dataset, rows: np.ndarray, others: np.ndarray) -> bool:
+    return bool(np.isin(dataset.pixel_digests[rows], dataset.pixel_digests[others]).all())
+
+
+def groups_in_both(dataset: Dataset, rows: np.ndarray, others: np.ndarray) -> list[str]:
+    return [] if dataset.groups is None else np.intersect1d(dataset.groups[rows], dataset.groups[others]).tolist()
+
+
 def _hold_out(
-    dataset: Dataset, rows: np.ndarray, share: float, random: np.random.Generator, seen: np.ndarray
+    dataset: Dataset, rows: np.ndarray, share: float, random: np.random.Generator, barred: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows kept and the rows held out. Every class keeps at least one image."""
-    digests, first = np.unique(dataset.digests[rows], return_index=True)
-    labels, barred = dataset.labels[rows[first]], seen[rows[first]]
+    units, first, owners = np.unique(dataset.units[rows], return_index=True, return_inverse=True)
+    draw, labels = random.permutation(len(units)), dataset.labels[rows]
+    if dataset.groups is None:
+        held = _choose_images(labels[first], share, draw, barred[rows[first]])[owners]
+    else:
+        held = _choose_groups(labels, owners, share, draw[~barred[rows[first]][draw]])
+    held &= ~np.isin(owners, owners[~np.isin(labels, labels[~held])])  # a copy under another label may be its last
+    return rows[~held], rows[held]
+
+
+def _choose_images(labels: np.ndarray, share: float, draw: np.ndarray, barred: np.ndarray) -> np.ndarray:
     counts = np.bincount(labels)
     spare = np.minimum(np.maximum(counts - 1, 0), np.bincount(labels[~barred], minlength=len(counts)))
     quotas = np.minimum(np.floor(counts * share + 1e-9).astype(int), spare)
-    short = math.ceil(len(digests) * share - 1e-9) - quotas.sum()
+    short = math.ceil(len(labels) * share - 1e-9) - quotas.sum()
     by_remainder = np.argsort(quotas - counts * share, kind="stable")
     quotas[by_remainder[(quotas < spare)[by_remainder]][:short]] += 1
 
-    order = np.lexsort((random.permutation(len(digests)), barred, labels))  # by class, shuffled within each
+    order = np.lexsort((draw, barred, labels))  # by class, shuffled within each
     rank_in_class = np.arange(len(order)) - (np.cumsum(counts) - counts)[labels[order]]
-    held = np.isin(dataset.digests[rows], digests[order[rank_in_class < quotas[labels[order]]]])
-    return rows[~held], rows[held]
+    return (rank_in_class < quotas[labels[order]])[np.argsort(order)]
+
+
+def _choose_groups(labels: np.ndarray, owners: np.ndarray, share: float, candidates: np.ndarray) -> np.ndarray:
+    """Take each group in turn if that brings the classes nearer their shares, or brings in one that is missing."""
+    counts = np.bincount(labels)
+    members = np.split(labels[np.argsort(owners, kind="stable")], np.cumsum(np.bincount(owners)))
+    taken, chosen = np.zeros_like(counts), []
+    for group in candidates if share else ():
+        own, added = np.unique(members[group], return_counts=True)
+        before, after = taken[own] / counts[own], (taken[own] + added) / counts[own]
+        is_nearer = np.sum((after - share) ** 2) < np.sum((before - share) ** 2)
+        if (after < 1).all() and (is_nearer or (not before.any() and (after <= 0.5).all())):
+            taken[own] += added
+            chosen.append(group)
+    return np.isin(owners, chosen)

@@ -12,33 +12,29 @@ from plainnet.data.images import Encoded
 from plainnet.errors import PlainnetError
 
 File = Path | Encoded
-Tree = dict[PurePosixPath, File]
-"""Files by their relative path, in sorted order."""
+Tree = dict[tuple[str, ...], File]
+"""Files by the parts of their relative path, in sorted order."""
 
 LARGEST_UNPACKED = 4 << 30
 DECOMPRESSION_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
+_CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 
 
 def read_tree(path: Path) -> Tree:
     if path.is_dir():
-        files: Tree = {PurePosixPath(file.relative_to(path).as_posix()): file for file in walk(path)}
-    elif path.suffix.lower() == ".parquet":
-        files = {PurePosixPath(path.name): path}
-    else:
-        files = _read_archive(path)
-    return dict(sorted(files.items(), key=lambda item: item[0].parts))
+        depth = len(path.parts)
+        return {file.parts[depth:]: file for file in walk(path)}
+    if path.suffix.lower() == ".parquet":
+        return {(path.name,): path}
+    return dict(sorted(_read_archive(path).items()))
 
 
 def content_of(file: File) -> bytes:
     return file.read_bytes() if isinstance(file, Path) else file.content
 
 
-def name_of(file: File) -> str:
-    return str(file) if isinstance(file, Path) else file.name
-
-
 def _is_clutter(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+    return name.startswith(".") or name in _CLUTTER
 
 
 def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -50,7 +46,7 @@ def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Pat
             continue
         if entry.is_dir():
             yield from walk(folder / entry.name, ancestors | {real})
-        elif entry.is_file() or entry.is_symlink():  # a broken link is named when it is read
+        elif entry.is_file() or not (folder / entry.name).exists():  # a broken link is named when it is read
             yield folder / entry.name
 
 
@@ -69,7 +65,7 @@ def _read_archive(path: Path) -> Tree:
             f"{path} is damaged, or is not a zip or tar archive ({reason}). Get a fresh copy."
         ) from error
     return {
-        name: Encoded(f"{path}/{name}", content)
+        name.parts: Encoded(f"{path}/{name}", content)
         for name, content in members.items()
         if not any(map(_is_clutter, name.parts))
     }

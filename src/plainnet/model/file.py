@@ -54,12 +54,15 @@ def is_safetensors(path: Path) -> bool:
         return file.read(9)[8:] == b"{"  # its JSON header follows the header's length
 
 
-def read_safetensors(path: Path) -> tuple[dict[str, Tensor], str | None]:
-    """The tensors, and plainnet's record if there is one."""
+def read_safetensors(path: Path, mapped: bool = False) -> tuple[dict[str, Tensor], str | None]:
+    """The tensors, and plainnet's record if there is one.
+
+    Only a file that is never overwritten may stay `mapped`: a change to it would take the process down.
+    """
     try:
         with safetensors.safe_open(path, "pt") as file:
-            # Copies, since a mapped file that is overwritten later would take the process down.
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            found = ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+            tensors = {name: tensor if mapped else tensor.clone() for name, tensor in found}
             return tensors, (file.metadata() or {}).get(_METADATA_KEY)
     except safetensors.SafetensorError as error:
         raise PlainnetError(f"{path} is cut off or damaged. Use another copy.") from error

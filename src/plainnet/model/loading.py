@@ -10,7 +10,7 @@ from torch import Tensor
 
 from plainnet.data import known
 from plainnet.data.preprocessing import Preprocessing
-from plainnet.data.sources import read_dataset
+from plainnet.data.sources import locate, read_listing
 from plainnet.errors import PlainnetError
 from plainnet.model.checkpoints import Recognised, read_pytorch_file, recognise
 from plainnet.model.file import MODEL_FILE, check_tensors, is_safetensors, parse_record, read_safetensors
@@ -25,6 +25,10 @@ ModelSource = str | os.PathLike[str]
 
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CIFAR_MEAN = (0.4914, 0.4822, 0.4465)
+
+
+class _Public(str):
+    """A name that stands for public weights and nothing else."""
 
 
 def load(
@@ -42,7 +46,7 @@ def load(
     """
     target = choose_device(device)
     path, is_public = _find_file(source)
-    tensors, record = read_safetensors(path) if is_safetensors(path) else (read_pytorch_file(path), None)
+    tensors, record = read_safetensors(path, is_public) if is_safetensors(path) else (read_pytorch_file(path), None)
     if record is None:
         recognised = recognise(tensors, path, os.fspath(source) if is_public else arch)
         tensors, description = recognised.tensors, _assume(recognised)
@@ -65,6 +69,15 @@ def load(
     return Model(net=net.eval(), **vars(description))
 
 
+def load_public(name: str) -> Model:
+    """Even where a folder of the user's has that name."""
+    return load(_Public(name))
+
+
+def as_model(model: Model | ModelSource, device: str = "cpu") -> Model:
+    return model if isinstance(model, Model) else load(model, device)
+
+
 def own_model_file(source: ModelSource) -> Path | None:
     """The file that `source` names, directly or as a run folder."""
     path = Path(source).expanduser()
@@ -76,6 +89,8 @@ def own_model_file(source: ModelSource) -> Path | None:
 def _find_file(source: ModelSource) -> tuple[Path, bool]:
     """The file, and whether it holds public weights. The user's own file or run comes before a public name."""
     path = Path(source).expanduser()
+    if isinstance(source, _Public):
+        return fetch_public_weights(source), True
     if own := own_model_file(source):
         return own, False
     if isinstance(source, str) and source in WITH_PUBLIC_WEIGHTS and not (path / known.RUN_MARKER).exists():
@@ -129,7 +144,7 @@ def _class_names(source: str) -> list[str]:
     if isinstance(source, str) and "," in source and not os.path.exists(source):  # noqa: PTH110  # any length is safe
         return [name.strip() for name in source.split(",")]
     if Path(source).suffix.lower() != ".txt":
-        return list(read_dataset(source).classes)
+        return list(read_listing(locate(source)).classes)
     try:
         return [line.strip() for line in Path(source).read_text(encoding="utf-8-sig").splitlines() if line.strip()]
     except (OSError, UnicodeDecodeError) as error:
@@ -138,9 +153,8 @@ def _class_names(source: str) -> list[str]:
 
 def _say_assumptions(source: ModelSource, description: Description) -> None:
     preprocessing = description.preprocessing
-    resize = "stretched to" if preprocessing.scales is None else f"short side {preprocessing.test_scale}, central"
     say(
         f"{source} is read as {description.architecture}. It does not state its preprocessing or classes, so these "
-        f"are assumed: {resize} {preprocessing.size} px; mean {preprocessing.mean}; std {preprocessing.std}; "
+        f"are assumed: {preprocessing.describe()}; mean {preprocessing.mean}; std {preprocessing.std}; "
         f"classes {abridged(description.classes)}. Change them with --arch, --mean, --std and --classes."
     )

@@ -9,20 +9,23 @@ from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from plainnet.data.images import IMAGE_SUFFIXES, ImageSource
+from plainnet.data.images import ImageSource
 from plainnet.data.preprocessing import Preprocessing
-from plainnet.data.tree import walk
 from plainnet.engine import accelerate
-from plainnet.errors import NotFiniteError, PlainnetError
+from plainnet.errors import NotFiniteError, PlainnetError, check_choice
 from plainnet.model.file import write_tensors
 from plainnet.model.provenance import Provenance, unpack_digests
+from plainnet.model.stream import Named, batches, expand, is_collection
 from plainnet.nets.builder import Network
 from plainnet.nets.options import Options, vary
-from plainnet.runtime import computing
+from plainnet.nets.taps import Taps
+from plainnet.runtime import choose_threads, computing
+from plainnet.terminal import abridged
 
-_MOST_IMAGES_PER_BATCH, _MOST_PIXELS_PER_BATCH = 250, 32 * 227 * 227
+Images = ImageSource | Iterable[ImageSource]
+_POOLS: dict[str, Any] = {"mean": torch.mean, "max": torch.amax}
 
 
 class Guess(TypedDict):
@@ -62,10 +65,6 @@ def training_digests(model: Description | None) -> np.ndarray:
     return unpack_digests(model.provenance.training_images if model and model.provenance else "")
 
 
-def images_per_batch(height: int, width: int) -> int:
-    return max(1, min(_MOST_IMAGES_PER_BATCH, _MOST_PIXELS_PER_BATCH // (height * width)))
-
-
 def checked_logits(logits: Tensor) -> Tensor:
     if not logits.isfinite().all():
         raise NotFiniteError("The model's output is NaN or infinite: its weights are damaged or have diverged.")
@@ -86,64 +85,99 @@ class Model(Description):
         """(images, height, width, 3) in 0..255 as the network takes them, on its device."""
         return self.preprocessing.normalise(pixels.to(next(self.net.parameters()).device))
 
+    def indices(self, names: Sequence[str], owner: str) -> list[int]:
+        """Classes are matched by name or wnid, never by position: other lists may be in another order or lack some."""
+        spellings = ([name.replace(" ", "_") for name in self.classes], self.wnids or (), self.classes)
+        index = {name: label for spelling in spellings for label, name in enumerate(spelling)}
+        if (unknown := next((name for name in names if name not in index), None)) is not None:
+            known = abridged(self.classes) + (f" (or by wnid, such as {self.wnids[0]})" if self.wnids else "")
+            raise PlainnetError(
+                f"{owner} has the class {unknown!r}, which the model does not. Its classes are: {known}."
+            )
+        return [index[name] for name in names]
+
     @contextmanager
-    def inference(self, precision: str, threads: int | None, quick: Network | None = None) -> Iterator[Network]:
-        """Yields the accelerated network in evaluation mode, and puts every mode back afterwards."""
+    def inference(self, precision: str, threads: int | None) -> Iterator[None]:
+        """Evaluation mode without gradients. Every layer's mode is put back afterwards."""
         modes = {layer: layer.training for layer in self.net.modules()}
         try:
             with computing(precision, threads), torch.no_grad():
-                yield (quick or accelerate(self.net, precision)).eval()
+                self.net.eval()
+                yield
         finally:
             for layer, training in modes.items():
                 layer.training = training
 
-    def predict(self, images: ImageSource | Iterable[ImageSource], top: int = 5) -> Prediction | list[Prediction]:
+    def predict(self, images: Images, top: int = 5) -> Prediction | list[Prediction]:
         """The `top` likeliest classes of a path, PIL image or array. A list, batch or folder of them gives a list."""
-        given: Any = images
-        is_batch = isinstance(given, np.ndarray) and given.ndim == 4
-        if is_batch or (isinstance(given, Iterable) and not isinstance(given, str | bytes | np.ndarray | Tensor)):
-            return list(self.predictions(given, top))
-        predictions = list(self.predictions([given], top))
-        is_folder = isinstance(given, str | os.PathLike) and Path(given).expanduser().is_dir()
-        return predictions if is_folder else predictions[0]
+        predictions = list(self.predictions(images, top))
+        is_folder = isinstance(images, str | os.PathLike) and Path(images).expanduser().is_dir()
+        return predictions if is_folder or is_collection(images) else predictions[0]
 
     def predictions(
-        self, images: Iterable[ImageSource], top: int = 5, precision: str = "exact", threads: int | None = None
+        self, images: Images, top: int = 5, precision: str = "exact", threads: int | None = None
     ) -> Iterator[Prediction]:
         """As `predict`, but each result comes as soon as its batch is done."""
         if top < 1:
             raise PlainnetError(f"top must be at least 1, not {top}.")
-        sources = [source for image in images for source in _expand(image)]
-        quick, size = (
-            accelerate(self.net, precision),
-            images_per_batch(self.preprocessing.size, self.preprocessing.size),
-        )
-        for start in range(0, len(sources), size):
-            batch = sources[start : start + size]
-            with self.inference(precision, threads, quick):  # left again before the caller's code runs
-                logits = checked_logits(quick(self.inputs(self.preprocessing.pixels(batch))))
-            for source, probabilities in zip(batch, logits.softmax(1).numpy(), strict=True):
+        for batch, logits in self._run(self.net, expand(images), precision, threads):
+            for image, probabilities in zip(batch, checked_logits(logits).softmax(1).numpy(), strict=True):
                 best = np.argsort(-probabilities, kind="stable")[:top].tolist()
-                path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
-                yield Prediction(path=path, top=[self._guess(index, float(probabilities[index])) for index in best])
+                yield Prediction(
+                    path=image.path, top=[self._guess(index, float(probabilities[index])) for index in best]
+                )
+
+    def features(
+        self,
+        images: Images,
+        layers: str | Sequence[str],
+        pool: str | None = None,
+        precision: str = "exact",
+        threads: int | None = None,
+    ) -> dict[str, np.ndarray]:
+        """The output of each named layer, from one pass: float32 (images, channels, height, width) or (images, units).
+
+        `pool` is "mean" or "max" over each map. Rows match the images one for one, so no file is ever skipped.
+        """
+        strict = [Named(image.source, in_folder=False) for image in expand(images)]
+        if not strict:
+            raise PlainnetError("Give at least one image.")
+        arrays: dict[str, np.ndarray] = {}
+        done = 0
+        for batch, features in self.feature_batches(strict, layers, pool, precision, threads):
+            for layer, values in features.items():
+                if layer not in arrays:
+                    arrays[layer] = np.empty((len(strict), *values.shape[1:]), np.float32)
+                arrays[layer][done : done + len(batch)] = values
+            done += len(batch)
+        return arrays
+
+    def feature_batches(
+        self,
+        images: Sequence[Named],
+        layers: str | Sequence[str],
+        pool: str | None,
+        precision: str,
+        threads: int | None,
+    ) -> Iterator[tuple[list[Named], dict[str, np.ndarray]]]:
+        if pool is not None:
+            check_choice("pool", pool, _POOLS)
+        names = [layers] if isinstance(layers, str) else list(layers)
+        for batch, outputs in self._run(Taps(self.net, names), images, precision, threads):
+            pooled = {n: _POOLS[pool](x, (2, 3)) if pool and x.ndim == 4 else x for n, x in outputs.items()}
+            yield batch, {name: pooled[name].cpu().contiguous().numpy() for name in names}
+
+    def _run(
+        self, module: nn.Module, images: Sequence[Named], precision: str, threads: int | None
+    ) -> Iterator[tuple[list[Named], Any]]:
+        quick = accelerate(module, precision)
+        for batch, pixels in batches(images, self.preprocessing, choose_threads(threads)):
+            with self.inference(precision, threads):  # left again before the caller's code runs
+                outputs = quick(self.inputs(pixels))
+            yield batch, outputs
 
     def _guess(self, index: int, probability: float) -> Guess:
         guess = Guess(label=self.classes[index], index=index, probability=probability)
         if self.wnids is not None:
             guess["wnid"] = self.wnids[index]
         return guess
-
-
-def _expand(image: ImageSource) -> Sequence[ImageSource]:
-    """A folder stands for the images in it."""
-    if not isinstance(image, str | os.PathLike):
-        return [image]
-    path = Path(image).expanduser()
-    if not image or not path.exists():
-        raise PlainnetError(f"There is no image or folder at '{image}'. Check the path.")
-    if not path.is_dir():
-        return [image if path == Path(image) else path]
-    files = [file for file in walk(path) if file.suffix.lower() in IMAGE_SUFFIXES]
-    if not files:
-        raise PlainnetError(f"The folder {image} holds no images.")
-    return files

@@ -1,7 +1,7 @@
 """What a model remembers of its training, so that it is never scored on its own training images unawares."""
 
 import base64
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,7 +13,9 @@ class Provenance:
     validation_images: str
     """Packed digests."""
     training_images: str
-    """Packed digests. Empty where the data had a held-out split of its own."""
+    """Packed digests. They include those that the starting weights had trained on."""
+    curves: dict[str, list[float | None]] = field(default_factory=dict)
+    """The loss and accuracy after each epoch, by their names in the run's history."""
 
     def __post_init__(self) -> None:
         for packed in (self.validation_images, self.training_images):

@@ -20,12 +20,11 @@ class Layer:
     window: Conv | Pool | None = None
 
 
-def minimum_size(architecture: Architecture) -> int:
-    """The smallest input that leaves the last map a pixel."""
-    side = 1
-    for stage in reversed(architecture.stages):
-        windows: list[Conv | Pool] = [*stage.convs, stage.pool]
-        for window in reversed(windows):
+def minimum_size(architecture: Architecture, last: str | None = None) -> int:
+    """The smallest input that leaves a pixel in the last map, or in that of the layer named `last`."""
+    layers, side = list(_features(architecture)), 1
+    for layer in layers[next((index for index, layer in enumerate(layers) if layer.name == last), -1) :: -1]:
+        if (window := layer.window) is not None:
             side = max(1, (side - 1) * window.stride + window.kernel - 2 * window.padding)
     return side
 

@@ -38,6 +38,9 @@ class Result:
     images: int
     top1: float
     top5: float
+    top1_interval: list[float] | None = None
+    balanced_top1: float | None = None
+    skipped: int = 0
     temperature: float
 
 
@@ -47,6 +50,7 @@ class RunFolder:
         self.settings_file, self.splits_file = path / RUN_MARKER, path / "splits.json"
         self.checkpoint_file, self.history_file = path / "checkpoint.safetensors", path / "history.csv"
         self.model_file, self.result_file = path / MODEL_FILE, path / "result.json"
+        self.report_file = path / "report.html"
 
     @classmethod
     def first_free(cls, stem: Path) -> "RunFolder":
@@ -91,8 +95,9 @@ class RunFolder:
 
     def read_splits(self, images: int) -> dict[str, np.ndarray]:
         splits = {name: np.array(rows) for name, rows in _read(self.splits_file, _Splits).rows.items()}
-        if "train" not in splits or not np.array_equal(np.sort(np.concatenate([*splits.values()])), np.arange(images)):
-            raise PlainnetError(f"{self.splits_file} is damaged: it does not list each image once.")
+        listed = np.concatenate([np.arange(0), *splits.values()])
+        if "train" not in splits or len(splits) < 2 or len(np.intersect1d(listed, np.arange(images))) < len(listed):
+            raise PlainnetError(f"{self.splits_file} is damaged: it lists an image twice, or one that is not there.")
         return splits
 
     def write_checkpoint(self, state: dict[str, Tensor], history: list[Epoch]) -> None:

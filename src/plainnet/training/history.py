@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from plainnet.training.recipes import Recipe
 
 _MOST_DIVISIONS = 3
@@ -50,7 +48,7 @@ def _plateaus(history: Sequence[Epoch], patience: int) -> int:
     return min(plateaus, _MOST_DIVISIONS)
 
 
-def guessing_loss(labels: np.ndarray, classes: int, label_smoothing: float) -> float:
-    """The least loss of a network that ignores its images: ln(classes), if the classes are even."""
-    shares = np.bincount(labels, minlength=classes) / len(labels) * (1 - label_smoothing) + label_smoothing / classes
-    return float(-np.sum(shares[shares > 0] * np.log(shares[shares > 0])))
+def curves(history: Sequence[Epoch]) -> dict[str, list[float | None]]:
+    """The part of the history that a model file keeps. It leaves out the clock, so equal runs give equal files."""
+    names = ("train_loss", "train_top1", "validation_loss", "validation_top1")
+    return {name: [getattr(row, name) for row in history] for name in names}

@@ -19,6 +19,8 @@ _HEAD_DECAY_SHARE = 0.075
 # Adam beside Muon, as multiples of Muon's rate. A dense layer's is also divided by its number of inputs.
 _BIAS_SHARE, _DENSE_SHARE = 0.25, 50.0
 _NEW_HEAD_RATE = 2.0  # divided likewise
+_FITTED_HEAD_SHARE = 16.0  # of the body's rate, divided likewise
+_LONGEST_GRADIENT = 2.0
 
 
 class PaperSGD(Optimizer):
@@ -41,18 +43,23 @@ class PaperSGD(Optimizer):
 
 def make_optimisers(net: Network, recipe: Recipe, batch_size: int, precision: str) -> list[Optimizer]:
     rate, momentum, decay = recipe.learning_rate, recipe.momentum, recipe.weight_decay
+    trained, head = [parameter for parameter in net.parameters() if parameter.requires_grad], net.head()
+    body = [parameter for parameter in trained if all(parameter is not own for own in head.parameters())]
+    if recipe.optimiser == "none":
+        return []
     if recipe.optimiser == "sgd":
-        return [SGD(net.parameters(), rate, momentum, weight_decay=decay)]
+        return [SGD(trained, rate, momentum, weight_decay=decay)]
     if recipe.optimiser == "paper_sgd":
-        return [PaperSGD(net.parameters(), rate, momentum, decay)]
+        return [PaperSGD(trained, rate, momentum, decay)]
+    groups: list[dict[str, Any]] = [{"params": body}, {"params": list(head.parameters())}]
     if recipe.optimiser == "adam":
-        head = net.head()
-        body = [parameter for parameter in net.parameters() if all(parameter is not own for own in head.parameters())]
-        groups: list[dict[str, Any]] = [
-            {"params": body},
-            {"params": list(head.parameters()), "lr": _NEW_HEAD_RATE / head.in_features},
-        ]
+        groups[1]["lr"] = _NEW_HEAD_RATE / head.in_features
         return [Adam(groups, rate, (momentum, 0.999), weight_decay=decay, fused=True)]
+    if recipe.optimiser == "clipped_sgd":
+        groups[1]["lr"] = rate * _FITTED_HEAD_SHARE / head.in_features
+        optimiser = SGD(groups, rate, momentum, weight_decay=decay, fused=True)
+        optimiser.register_step_pre_hook(lambda *_: _clip(body))
+        return [optimiser]
     filters = [conv.weight for conv in net.layers(nn.Conv2d).values() if conv.weight.requires_grad]
     dtype = quickest_dtype(filters[0].device) if precision == "fast" else torch.float32
     if recipe.optimiser == "muon_sgd":
@@ -61,6 +68,11 @@ def make_optimisers(net: Network, recipe: Recipe, batch_size: int, precision: st
     sizes = {weight: float(weight.detach().norm()) / math.sqrt(len(weight)) for weight in filters}
     groups = [{"params": [weight], "lr": rate * size, "weight_decay": decay / size} for weight, size in sizes.items()]
     return [Muon(groups, rate, momentum, dtype), _adam_beside_muon(net, recipe)]
+
+
+def _clip(parameters: list[nn.Parameter]) -> None:
+    """Images unlike the ones that the weights know give gradients that would undo those weights in a few steps."""
+    nn.utils.clip_grad_norm_(parameters, _LONGEST_GRADIENT)
 
 
 def _sgd_beside_muon(net: Network, recipe: Recipe, batch_size: int) -> Optimizer:

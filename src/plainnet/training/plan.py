@@ -5,22 +5,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 
+import numpy as np
+
 from plainnet.data.dataset import Dataset
-from plainnet.data.known import are_characters, mirroring_is_harmless
-from plainnet.data.preprocessing import Preprocessing
+from plainnet.data.known import are_characters, are_wnids, mirroring_is_harmless
+from plainnet.data.preprocessing import FITS, Preprocessing, choose_fit
 from plainnet.engine import PRECISIONS
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.model import Model
-from plainnet.nets.architectures import LARGEST_SMALL_INPUT, find_architecture
+from plainnet.nets.architectures import LARGEST_SMALL_INPUT, WITH_PUBLIC_WEIGHTS, Architecture, find_architecture
 from plainnet.nets.layers import unroll
 from plainnet.nets.options import Options, vary
 from plainnet.nets.summary import summarise
-from plainnet.training.recipes import RECIPE_NAMES, adapt_recipe, choose_recipe
+from plainnet.training.recipes import FINE_TUNING, HEAD_ONLY, RECIPE_NAMES, Recipe, adapt_recipe, choose_recipe
 from plainnet.training.settings import Settings, check_seed
-from plainnet.training.transfer import check_transfer
+from plainnet.training.transfer import check_transfer, layers_to_freeze
 
 _FEWEST_IMAGES_FOR_VGG16 = 10_000
 _ACTIVATION_BYTES_PER_PASS = 3 << 30
+_UNEVEN = 2  # the commonest class over the rarest
+_ZOOM_ON_WHOLE_IMAGES = 1.2  # their evidence may lie at the edge
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,11 +35,15 @@ class Request:
     arch: str | None
     options: Options
     weights: str | None
+    head_only: bool
+    train_from: str | None
     recipe: str
     epochs: int | None
     batch_size: int | None
     learning_rate: float | None
     mirror: bool | None
+    balance: bool | None
+    fit: str | None
     scale: int | Sequence[int] | None
     seed: int
     device: str
@@ -45,29 +53,45 @@ class Request:
     def __post_init__(self) -> None:
         check_choice("recipe", self.recipe, RECIPE_NAMES)
         check_choice("precision", self.precision, PRECISIONS)
+        check_choice("fit", self.fit or "crop", FITS)
         check_seed(self.seed)
+        if self.scale is not None and self.fit not in (None, "crop"):
+            raise PlainnetError(f"--scale is for crops, so it does not go with --fit {self.fit}. Leave one out.")
+        given = [
+            name for name in ("epochs", "batch_size", "learning_rate", "train_from") if getattr(self, name) is not None
+        ]
+        if self.head_only and (given := given + ["recipe"] * (self.recipe != "tuned")):
+            raise PlainnetError(
+                f"--head-only solves for the head in one pass. Leave out --{given[0].replace('_', '-')}."
+            )
         if self.arch is not None:
             unroll(vary(self.arch, self.options), 1)  # refuses a network that cannot be built
 
 
-def plan_run(request: Request, dataset: Dataset, images: int, start: Model | None) -> Settings:
-    """The settings for training on `images` of the data set. Its mean and deviation are left to be measured."""
-    arch, options = request.arch, request.options
-    if start is not None:
-        arch, options = arch or start.architecture, replace(start.options, **options.given())
-        check_transfer(start, arch, vary(arch, options))
-    arch = arch or ("vgg16_cifar" if images >= _FEWEST_IMAGES_FOR_VGG16 else "vgg11_cifar")
-    architecture, mirror = vary(arch, options), request.mirror
-    if mirror is None:  # asking for a paper's recipe is asking for its mirrors
-        as_in_the_paper = request.recipe == "paper" and not are_characters(dataset.classes)
-        mirror = as_in_the_paper or mirroring_is_harmless(dataset.classes)
-    recipe = choose_recipe(request.recipe, architecture, from_weights=start is not None)
-    recipe = adapt_recipe(
-        recipe, images, architecture.size, mirror, request.epochs, request.batch_size, request.learning_rate
-    )
-    preprocessing = Preprocessing(size=architecture.size, scales=_scales(request, arch, architecture.size, start))
+def default_weights(request: Request, dataset: Dataset) -> str | None:
+    """The public weights to start from, where the user named none."""
+    if request.head_only or request.train_from:
+        if request.arch not in (None, *WITH_PUBLIC_WEIGHTS):
+            raise PlainnetError(f"{request.arch} has no public weights to keep frozen. Give some with --weights.")
+        return request.arch or "vgg16"
+    is_own_network = request.arch is not None or not request.options.given().keys() <= {"size", "dropout"}
+    is_large = min(request.options.size or math.inf, _usual_side(dataset.sizes)) > LARGEST_SMALL_INPUT
+    # The public weights have trained on ImageNet's photos, so no score on those would be honest.
+    return "vgg16" if is_large and not is_own_network and not are_wnids(dataset.classes) else None
+
+
+def plan_run(request: Request, dataset: Dataset, rows: np.ndarray, start: Model | None) -> Settings:
+    """The settings for training on these `rows` of the data set. Their mean and deviation are left to be measured."""
+    arch, options = _network(request, dataset.sizes[rows], start)
+    architecture = vary(arch, options)
+    preprocessing = _preprocessing(request, arch, architecture.size, dataset.sizes[rows], start)
+    preprocessing = replace(preprocessing, levels=dataset.levels())
     if start is not None:
         preprocessing = replace(preprocessing, mean=start.preprocessing.mean, std=start.preprocessing.std)
+    recipe = _recipe(request, architecture, dataset, rows, start)
+    if recipe.augmentation.zoom > 1 and (request.scale is not None or preprocessing.fit != "crop"):
+        zoom = 1.0 if preprocessing.fit == "crop" else _ZOOM_ON_WHOLE_IMAGES
+        recipe = replace(recipe, augmentation=replace(recipe.augmentation, zoom=zoom))
     activation_bytes = summarise(architecture, len(dataset.classes)).activation_bytes
     return Settings(
         data=request.data,
@@ -87,15 +111,57 @@ def plan_run(request: Request, dataset: Dataset, images: int, start: Model | Non
     )
 
 
-def _scales(request: Request, arch: str, size: int, start: Model | None) -> tuple[int, int] | None:
+def _usual_side(sizes: np.ndarray) -> float:
+    return float(np.median(sizes.max(1)))
+
+
+def _network(request: Request, sizes: np.ndarray, start: Model | None) -> tuple[str, Options]:
+    if start is not None:
+        arch, options = request.arch or start.architecture, replace(start.options, **request.options.given())
+        check_transfer(start, arch, vary(arch, options))
+        return arch, options
+    if request.arch is not None:
+        return request.arch, request.options
+    arch = "vgg16_cifar" if len(sizes) >= _FEWEST_IMAGES_FOR_VGG16 else "vgg11_cifar"
+    would_lose_detail = _usual_side(sizes) > 1.25 * find_architecture(arch).size
+    return arch, replace(
+        request.options, size=request.options.size or (LARGEST_SMALL_INPUT if would_lose_detail else None)
+    )
+
+
+def _recipe(
+    request: Request, architecture: Architecture, dataset: Dataset, rows: np.ndarray, start: Model | None
+) -> Recipe:
+    recipe, mirror = choose_recipe(request.recipe, architecture, from_weights=start is not None), request.mirror
+    is_same_depth = start is not None and len(start.net.architecture.convs) == len(architecture.convs)
+    if request.head_only:
+        recipe = replace(HEAD_ONLY, frozen=layers_to_freeze(architecture, None))
+    elif request.recipe == "tuned" and is_same_depth and architecture.size > LARGEST_SMALL_INPUT:
+        last_two_stages = [conv.name for stage in architecture.stages[-2:] for conv in stage.convs]
+        recipe = replace(FINE_TUNING, frozen=layers_to_freeze(architecture, last_two_stages[0]))
+    if request.train_from is not None:
+        recipe = replace(recipe, frozen=layers_to_freeze(architecture, request.train_from))
+    if mirror is None:  # asking for a paper's recipe is asking for its mirrors
+        as_in_the_paper = request.recipe == "paper" and not are_characters(dataset.classes)
+        mirror = as_in_the_paper or mirroring_is_harmless(dataset.classes)
+    _, counts = np.unique(dataset.labels[rows], return_counts=True)
+    balanced = bool(counts.max() >= _UNEVEN * counts.min()) if request.balance is None else request.balance
+    overrides = request.epochs, request.batch_size, request.learning_rate
+    return adapt_recipe(replace(recipe, balanced=balanced), len(rows), architecture.size, mirror, *overrides)
+
+
+def _preprocessing(request: Request, arch: str, size: int, sizes: np.ndarray, start: Model | None) -> Preprocessing:
     if request.scale is not None:
         scales = [request.scale] if isinstance(request.scale, int) else list(request.scale)
         if len(scales) not in (1, 2):
             raise PlainnetError(f"scale must be one short side, or the two ends of a range, not {request.scale}.")
-        return scales[0], scales[-1]
-    if start is not None and start.preprocessing.size == size and start.preprocessing.scales is not None:
-        return start.preprocessing.scales
-    if request.recipe == "paper" and size > LARGEST_SMALL_INPUT:
-        scale = round(256 * size / max(224, find_architecture(arch).size))
-        return scale, scale
-    return None
+        return Preprocessing(size=size, scales=(scales[0], scales[-1]))
+    as_in_the_paper = request.recipe == "paper" and size > LARGEST_SMALL_INPUT
+    may_crop = start is not None and start.preprocessing.fit == "crop"
+    fit = request.fit or ("crop" if as_in_the_paper else choose_fit(sizes, may_crop))
+    if fit != "crop":
+        return Preprocessing(size=size, pad=fit == "pad")
+    if start is not None and may_crop and start.preprocessing.size == size:
+        return Preprocessing(size=size, scales=start.preprocessing.scales)
+    scale = round(256 * size / max(224, find_architecture(arch).size))
+    return Preprocessing(size=size, scales=(scale, scale))

@@ -11,14 +11,16 @@ from plainnet.nets.architectures import Architecture
 RECIPE_NAMES = ("tuned", "classic", "paper")
 _FEWEST_STEPS_PER_EPOCH = 12
 _SMALLEST_DEFAULT_BATCH = 16
+_IMAGES_FOR_FULL_FINE_TUNING, _FEWEST_FINE_TUNING_EPOCHS = 400, 3
+_IMAGES_TO_START_A_HEAD, _IMAGES_PER_CLASS_TO_START_A_HEAD = 1000, 10
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     epochs: int
     batch_size: int
-    optimiser: Literal["muon_sgd", "muon_adam", "adam", "sgd", "paper_sgd"]
-    """With two names, the first trains the filters and the second all else."""
+    optimiser: Literal["muon_sgd", "muon_adam", "adam", "sgd", "clipped_sgd", "paper_sgd", "none"]
+    """Muon trains the filters, and the optimiser named with it all else."""
     learning_rate: float
     momentum: float
     weight_decay: float
@@ -35,6 +37,12 @@ class Recipe:
     """The weight of the latest batch in batch norm's running statistics."""
     augmentation: Augmentation
     """Its shift is for 32 pixels until `adapt_recipe` scales it."""
+    frozen: tuple[str, ...] = ()
+    """Layers that keep their starting weights."""
+    head_penalty: float | None = None
+    """If given, the head is first fitted by itself, with this penalty on its weights."""
+    balanced: bool = False
+    """Whether the network learns as if its classes were equally common."""
 
     def __post_init__(self) -> None:
         for name, least in (("epochs", 1), ("batch_size", 2)):
@@ -85,6 +93,25 @@ TUNED_FROM_WEIGHTS = replace(
     norm_momentum=0.1,
 )
 
+# For trained networks that take photos. A fitted head sends back only the gradients that it cannot deal with itself.
+FINE_TUNING = replace(
+    TUNED_FROM_WEIGHTS,
+    batch_size=16,
+    optimiser="clipped_sgd",
+    learning_rate=0.006,
+    head_penalty=3.0,
+    augmentation=replace(TUNED.augmentation, zoom=1.5),
+)
+
+HEAD_ONLY = replace(
+    TUNED_FROM_WEIGHTS,
+    epochs=1,
+    optimiser="none",
+    label_smoothing=0.0,
+    head_penalty=0.1,
+    augmentation=Augmentation(shift=0, border="reflect", mirror="never"),
+)
+
 # The usual baseline, as in kuangliu/pytorch-cifar.
 CLASSIC = Recipe(
     epochs=200,
@@ -132,6 +159,14 @@ def choose_recipe(name: str, architecture: Architecture, from_weights: bool) -> 
     return TUNED_FROM_WEIGHTS if from_weights else TUNED if all_normalised else TUNED_UNNORMALISED
 
 
+def images_for_head(recipe: Recipe, images: int, classes: int) -> int:
+    """How many of the training images the head is fitted on. A head that goes on training needs only a start."""
+    if recipe.head_penalty is None:
+        return 0
+    enough = max(_IMAGES_TO_START_A_HEAD, _IMAGES_PER_CLASS_TO_START_A_HEAD * classes)
+    return images if recipe.optimiser == "none" else min(images, enough)
+
+
 def adapt_recipe(
     recipe: Recipe,
     images: int,
@@ -145,6 +180,9 @@ def adapt_recipe(
     uses_muon = recipe.optimiser.startswith("muon")
     if batch_size is None and uses_muon:  # a short run needs enough steps, however few the images
         batch_size = min(recipe.batch_size, max(_SMALLEST_DEFAULT_BATCH, images // _FEWEST_STEPS_PER_EPOCH))
+    if epochs is None and recipe.optimiser == "clipped_sgd":  # more images need fewer passes
+        share = min(1, _IMAGES_FOR_FULL_FINE_TUNING / images) ** (1 / 3)
+        epochs = max(_FEWEST_FINE_TUNING_EPOCHS, round(recipe.epochs * share))
     given = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
     adapted = replace(recipe, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
     if learning_rate is None and uses_muon:  # its steps have a fixed length, however noisy the batch

@@ -6,18 +6,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from plainnet.data.known import are_wnids
 from plainnet.data.sources import DataSource, locate, read_located
 from plainnet.data.splits import make_splits
 from plainnet.errors import PlainnetError
 from plainnet.model import Model, load
-from plainnet.model.loading import ModelSource, own_model_file
+from plainnet.model.loading import ModelSource, load_public, own_model_file
 from plainnet.model.model import training_digests
+from plainnet.nets.architectures import WITH_PUBLIC_WEIGHTS
 from plainnet.nets.options import Options
 from plainnet.runtime import choose_device, choose_threads
-from plainnet.terminal import say, silenced
-from plainnet.training.completion import decode, finish_run
+from plainnet.terminal import say, silenced, warn
+from plainnet.training.completion import announce, decode, finish_run
 from plainnet.training.folder import Result, RunFolder
-from plainnet.training.plan import Request, plan_run
+from plainnet.training.plan import Request, default_weights, plan_run
+from plainnet.training.settings import Settings
 
 
 @dataclass(kw_only=True, eq=False)
@@ -33,6 +36,8 @@ def train(
     *,
     arch: str | None = None,
     weights: ModelSource | None = None,
+    head_only: bool = False,
+    train_from: str | None = None,
     recipe: str = "tuned",
     epochs: int | None = None,
     seed: int = 0,
@@ -40,6 +45,8 @@ def train(
     batch_size: int | None = None,
     learning_rate: float | None = None,
     mirror: bool | None = None,
+    balance: bool | None = None,
+    fit: str | None = None,
     scale: int | Sequence[int] | None = None,
     validation: float | None = None,
     device: str = "auto",
@@ -57,11 +64,15 @@ def train(
         arch=arch,
         options=Options.from_keywords(options),
         weights=None if weights is None else _lasting_name(weights),
+        head_only=head_only,
+        train_from=train_from,
         recipe=recipe,
         epochs=epochs,
         batch_size=batch_size,
         learning_rate=learning_rate,
         mirror=mirror,
+        balance=balance,
+        fit=fit,
         scale=scale,
         seed=seed,
         device=str(choose_device(device)),
@@ -75,10 +86,15 @@ def train(
         folder.check_unused()
 
     with silenced(quiet):
-        start, dataset = None if weights is None else load(weights), read_located(request.data)
+        start, dataset = None if weights is None else load(weights), read_located(request.data, request.threads)
+        if start is None and (public := default_weights(request, dataset)):
+            start, request = load_public(public), replace(request, weights=public)
+        if request.weights in WITH_PUBLIC_WEIGHTS and are_wnids(dataset.classes):
+            warn("The public weights trained on ImageNet. Imagenette's validation photos are among those they saw.")
         splits = make_splits(dataset, seed, validation, training_digests(start))
-        settings = plan_run(request, dataset, len(splits["train"]), start)
-        decoded = decode(dataset, splits, settings.preprocessing)
+        settings = plan_run(request, dataset, splits["train"], start)
+        announce(settings, dataset, splits)
+        decoded = decode(dataset, splits, settings)
         if start is None:
             fitted = settings.preprocessing.fitted_to(decoded.train.pixels, settings.recipe.standardise)
             settings = replace(settings, preprocessing=fitted)
@@ -87,6 +103,7 @@ def train(
         with folder.locked():
             folder.check_unused()
             folder.begin(settings, splits)
+            say(f"Run folder: {folder.path}")
             finish_run(folder, settings, decoded, start)
         return _trained_model(folder, settings.device)
 
@@ -115,15 +132,24 @@ def resume(
         )
         if data is None and Path(settings.data).is_absolute() and not Path(settings.data).exists():
             raise PlainnetError(f"The run's data is no longer at {settings.data}. Say where it is with --data.")
-        dataset = read_located(settings.data if data is None else locate(data))
+        dataset = read_located(settings.data if data is None else locate(data), settings.threads)
         if dataset.fingerprint() != settings.data_fingerprint:
             raise PlainnetError(f"{data or settings.data} is not the data that this run began on. Start a new run.")
         splits = folder.read_splits(len(dataset.images))
         with folder.locked():
             folder.remove_partial_files()
-            start = load(settings.weights) if settings.weights and not folder.checkpoint_file.exists() else None
-            finish_run(folder, settings, decode(dataset, splits, settings.preprocessing), start)
+            finish_run(folder, settings, decode(dataset, splits, settings), _start_again(folder, settings))
         return _trained_model(folder, settings.device)
+
+
+def _start_again(folder: RunFolder, settings: Settings) -> Model | None:
+    """The run's own model holds all that its checkpoint leaves out, so the starting weights may be gone by then."""
+    if settings.weights is None:
+        return None
+    with silenced(True):
+        if folder.checkpoint_file.exists() and folder.model_file.exists():
+            return load(folder.model_file)
+    return load_public(settings.weights) if settings.weights in WITH_PUBLIC_WEIGHTS else load(settings.weights)
 
 
 def _lasting_name(weights: ModelSource) -> str:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from plainnet.errors import PlainnetError
+from plainnet.errors import PlainnetError, check_choice
 from plainnet.model import Model
 from plainnet.model.file import first_mismatch
 from plainnet.nets.architectures import Architecture
 from plainnet.nets.builder import Network
+from plainnet.nets.summary import summarise
 
 _CONVS_THAT_THE_PAPER_COPIES = 4
 
@@ -29,6 +30,16 @@ def check_transfer(source: Model, name: str, architecture: Architecture) -> None
                 )
 
 
+def layers_to_freeze(architecture: Architecture, first_trained: str | None) -> tuple[str, ...]:
+    """All before the convolution `first_trained`, and the hidden dense layers. With None, all but the head."""
+    *layers, _ = (layer for layer in summarise(architecture, 1).layers if layer.parameters)
+    names = [layer.name for layer in layers]
+    if first_trained is not None:
+        check_choice("convolution", first_trained, [conv.name for conv in architecture.convs])
+    start = len(names) if first_trained is None else names.index(first_trained)
+    return tuple(layer.name for index, layer in enumerate(layers) if index < start or layer.kind == "dense")
+
+
 @torch.no_grad()
 def transfer(source: Model, net: Network, classes: Sequence[str], as_in_the_paper: bool) -> None:
     """Copy layers by name. A deeper network's new layers begin as the identity, so that it starts as good.
@@ -45,10 +56,9 @@ def transfer(source: Model, net: Network, classes: Sequence[str], as_in_the_pape
     for conv in [] if as_in_the_paper else new:
         nn.init.dirac_(conv.weight, conv.groups)
         conv.get_parameter("bias").zero_()
-    keeps_head = sorted(classes) == sorted(source.classes)
-    rows = [source.classes.index(name) for name in classes] if keeps_head else []
+    known = next((names for names in (source.classes, source.wnids or []) if sorted(names) == sorted(classes)), None)
     for parameter, trained in zip(net.head().parameters(), source.net.head().parameters(), strict=True):
-        if keeps_head:
-            parameter.copy_(trained[rows])
+        if known:
+            parameter.copy_(trained[[known.index(name) for name in classes]])
         else:
             parameter.zero_()  # random logits would send large gradients through the trained layers

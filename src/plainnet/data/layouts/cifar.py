@@ -4,17 +4,18 @@ import re
 
 import numpy as np
 
-from plainnet.data.dataset import Dataset, Part, join_parts
+from plainnet.data.dataset import Listing, Part, join_parts
+from plainnet.data.images import name_of
 from plainnet.data.known import CIFAR10_CLASSES
 from plainnet.data.layouts.pickles import read_pickle
-from plainnet.data.tree import File, content_of, name_of
+from plainnet.data.tree import File, content_of
 from plainnet.errors import PlainnetError
 
 FILE_NAME = re.compile(r"(data_batch_[1-5]|test_batch|train|test)(\.bin)?")
 _IMAGE_BYTES = 3 * 32 * 32
 
 
-def read(files: dict[str, File]) -> Dataset:
+def read(files: dict[str, File]) -> Listing:
     batches = {match[1]: file for name, file in files.items() if (match := FILE_NAME.fullmatch(name))}
     numbers = [int(stem[-1]) for stem in batches if stem.startswith("data_batch")]
     if missing := set(range(1, max(numbers, default=0))) - set(numbers):

@@ -1,46 +1,52 @@
 """A folder for each class, optionally inside train, validation and test folders."""
 
 import unicodedata
+from dataclasses import replace
 from pathlib import Path
 
-from plainnet.data.dataset import SPLIT_SPELLINGS, UNSPLIT, Dataset, Part, join_parts
-from plainnet.data.images import IMAGE_SUFFIXES
-from plainnet.data.tree import File, Tree, name_of
+from plainnet.data.dataset import SPLIT_SPELLINGS, UNSPLIT, Listing, Sample, Skipped, list_named
+from plainnet.data.images import is_image, name_of
+from plainnet.data.tree import Tree
 from plainnet.errors import PlainnetError
 
 
-def read(tree: Tree, origin: Path) -> Dataset:
-    images = {path.parts: file for path, file in tree.items() if path.suffix.lower() in IMAGE_SUFFIXES}
+def read(tree: Tree, origin: Path) -> Listing:
+    images = {parts: file for parts, file in tree.items() if is_image(file)}
     if not images:
         raise PlainnetError(
-            f"{origin} holds no images. Give class folders, CIFAR, IDX or parquet files, or an archive or table itself."
+            f"{origin} holds no images. Give class folders, a label table, or CIFAR, IDX or parquet files."
         )
-    depth = _wrapping_depth(list(images))
-    tops = {parts[depth] for parts in images if len(parts) > depth + 1}
-    split_folders = {top for top in tops if top.lower() in SPLIT_SPELLINGS}
-    has_splits = any(len(parts) > depth + 2 and parts[depth] in split_folders for parts in images)
-    if has_splits and tops != split_folders:
-        stray = min(tops - split_folders)
-        raise PlainnetError(f"In {origin}, {stray!r} is beside the splits but is not train, val or test. Move it.")
+    depth = _wrapping_depth({parts[:-1] for parts in images})
+    folders = {parts[depth:-1] for parts in images} - {()}
+    split_folders = {names[0] for names in folders if names[0].lower() in SPLIT_SPELLINGS}
+    has_splits = any(len(names) > 1 and names[0] in split_folders for names in folders)
+    if has_splits and (strays := {names[0] for names in folders} - split_folders):
+        raise PlainnetError(
+            f"In {origin}, {min(strays)!r} is beside the splits but is not train, val or test. Move it."
+        )
 
-    groups: dict[tuple[str, str], list[File]] = {}
+    entries: list[tuple[Sample, str, str]] = []
+    skipped = []
     for parts, file in images.items():
-        folders = parts[depth:-1]
-        if len(folders) < 1 + has_splits:
-            raise PlainnetError(f"{name_of(file)} is not in a class folder. Move it into the folder of its class.")
-        split = SPLIT_SPELLINGS[folders[0].lower()] if has_splits else UNSPLIT
-        name = unicodedata.normalize("NFC", folders[has_splits])  # macOS spells accents in two code points
-        groups.setdefault((split, name), []).append(file)
-    labels = {name: label for label, name in enumerate(sorted({name for _, name in groups}))}
-    found = [Part(name, split, files, [labels[name]] * len(files)) for (split, name), files in groups.items()]
-    return join_parts(list(labels), found)
+        names = parts[depth:-1]
+        if len(names) <= has_splits:
+            skipped.append(Skipped(name_of(file), "it is not in a class folder"))
+        else:
+            label = unicodedata.normalize("NFC", names[has_splits])  # macOS spells accents in two code points
+            entries.append((file, label, SPLIT_SPELLINGS[names[0].lower()] if has_splits else UNSPLIT))
+    if not entries or (split_folders and not has_splits and split_folders == {names[0] for names in folders}):
+        first = name_of(next(iter(images.values())))
+        raise PlainnetError(f"{first} is not in a class folder. Give each class a folder, or list them in a table.")
+    return replace(list_named(entries), skipped=skipped)
 
 
-def _wrapping_depth(paths: list[tuple[str, ...]]) -> int:
-    """How many folders merely wrap the data: they hold everything, and are neither a class nor a split."""
+def _wrapping_depth(folders: set[tuple[str, ...]]) -> int:
+    """How many folders merely wrap the data: they are alone, hold other folders, and are not a split."""
     depth = 0
-    while all(len(parts) > depth + 2 and parts[depth] == paths[0][depth] for parts in paths):
-        if paths[0][depth].lower() in SPLIT_SPELLINGS:
+    while len(names := {path[depth] for path in folders if len(path) > depth}) == 1:
+        below = {path[depth + 1] for path in folders if len(path) > depth + 1}
+        has_own_images = any(len(path) == depth + 1 for path in folders)
+        if names.pop().lower() in SPLIT_SPELLINGS or len(below) <= has_own_images:
             break
         depth += 1
     return depth

@@ -9,9 +9,10 @@ import struct
 
 import numpy as np
 
-from plainnet.data.dataset import Dataset, Part, join_parts
+from plainnet.data.dataset import Listing, Part, join_parts
+from plainnet.data.images import name_of
 from plainnet.data.known import FASHION_CLASSES, FASHION_LABEL_DIGESTS
-from plainnet.data.tree import DECOMPRESSION_ERRORS, File, check_unpacked_size, content_of, name_of
+from plainnet.data.tree import DECOMPRESSION_ERRORS, File, check_unpacked_size, content_of
 from plainnet.errors import PlainnetError
 
 FILE_NAME = re.compile(r"(train|t10k)-(images|labels)[-.]idx[13]-ubyte(\.gz)?")
@@ -19,7 +20,7 @@ _SPLITS = {"train": "train", "t10k": "test"}
 _UNSIGNED_BYTES = 0x0800
 
 
-def read(files: dict[str, File]) -> Dataset:
+def read(files: dict[str, File]) -> Listing:
     found = {match.group(1, 2): file for name, file in files.items() if (match := FILE_NAME.fullmatch(name))}
     parts = []
     for prefix, split in _SPLITS.items():

@@ -5,16 +5,16 @@ import re
 from collections import Counter
 from typing import Any
 
-from plainnet.data.dataset import SPLIT_SPELLINGS, UNSPLIT, Dataset, Part, join_parts
-from plainnet.data.images import Encoded
-from plainnet.data.tree import File, content_of, name_of
+from plainnet.data.dataset import SPLIT_SPELLINGS, UNSPLIT, Listing, Part, join_parts
+from plainnet.data.images import Encoded, name_of
+from plainnet.data.tree import File, content_of
 from plainnet.errors import PlainnetError
 
 FILE_NAME = re.compile(r".+\.parquet")
 _SHARD = re.compile(r"(.+)-(\d+)-of-(\d+).*")
 
 
-def read(files: dict[str, File]) -> Dataset:
+def read(files: dict[str, File]) -> Listing:
     shards = {name: file for name, file in files.items() if FILE_NAME.fullmatch(name)}
     splits = {name: SPLIT_SPELLINGS.get(re.split(r"[-_.]", name.lower())[0], UNSPLIT) for name in shards}
     if len(set(splits.values())) > 1 and UNSPLIT in splits.values():
@@ -73,4 +73,4 @@ def _read_shard(file: File) -> tuple[list[Encoded], list[Any], tuple[str, ...] |
         classes = tuple(map(str, names)) if names and pyarrow.types.is_integer(table[label_column].type) else None
     except (pyarrow.ArrowException, OSError, ValueError, KeyError, AttributeError, TypeError) as error:
         raise PlainnetError(f"{name} is damaged, or is not a table of images ({str(error).strip()}).") from error
-    return [Encoded(f"in row {row} of {name}", content) for row, content in enumerate(contents)], labels, classes
+    return [Encoded(f"{name}, row {row}", content) for row, content in enumerate(contents)], labels, classes

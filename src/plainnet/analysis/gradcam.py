@@ -1,0 +1,120 @@
+"""Grad-CAM (Selvaraju et al., 2017): where in an image the evidence for a class lies."""
+
+import io
+import os
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from plainnet.data.images import ImageSource
+from plainnet.engine import accelerate
+from plainnet.errors import PlainnetError
+from plainnet.files import output_path, write_file
+from plainnet.model import Model
+from plainnet.model.loading import ModelSource, as_model
+from plainnet.model.model import checked_logits
+from plainnet.model.stream import batches, expand
+from plainnet.nets.layers import unroll
+from plainnet.nets.taps import Taps
+
+_SMALLEST_MAP = 4
+_SMALLEST_PICTURE = 224
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Explanation:
+    label: str
+    index: int
+    probability: float
+    layer: str
+    pixels: np.ndarray = field(repr=False)
+    """What the network saw: uint8 (size, size, 3)."""
+    heat: np.ndarray = field(repr=False)
+    """The evidence at each of those pixels: float32 (size, size), from 0 to 1."""
+
+    def picture(self) -> Image.Image:
+        """The image, and beside it the same in grey under the heat."""
+        from matplotlib import colormaps
+
+        grey = np.asarray(Image.fromarray(self.pixels).convert("L"))[..., None]
+        heated = 0.45 * grey + 0.55 * colormaps["inferno"](self.heat, bytes=True)[..., :3]
+        both, zoom = np.hstack([self.pixels, heated.round().astype(np.uint8)]), -(-_SMALLEST_PICTURE // len(self.heat))
+        return Image.fromarray(both.repeat(zoom, 0).repeat(zoom, 1))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `picture()` as a PNG file."""
+        self.picture().save(content := io.BytesIO(), "PNG")
+        write_file(output_path(path, ".png", "The picture's name"), content.getvalue())
+
+
+def explain(
+    model: Model | ModelSource,
+    image: ImageSource,
+    *,
+    label: str | int | None = None,
+    layer: str | None = None,
+    precision: str = "exact",
+    threads: int | None = None,
+) -> Explanation:
+    """The evidence for `label` (a name, wnid or index; by default the likeliest class) in the maps of `layer`."""
+    model, images = as_model(model), expand(image)
+    if len(images) != 1 or images[0].in_folder:
+        raise PlainnetError("explain takes one image, not a folder or a list.")
+    labels = None if label is None else torch.tensor([_index(model, label)])
+    ((_, pixels),) = batches(images, model.preprocessing, 1)
+    return explain_batch(model, pixels, labels, layer, precision, threads)[0]
+
+
+def explain_batch(
+    model: Model, pixels: Tensor, labels: Tensor | None, layer: str | None, precision: str, threads: int | None
+) -> list[Explanation]:
+    """Gradients go only as far as the layer's maps, so the weights may be frozen and are left as they were."""
+    layer = _choose_layer(model, layer)
+    taps = accelerate(Taps(model.net, [layer, list(model.net.layer_paths)[-1]]), precision)
+    before, after = taps.stretches.values()
+    with torch.inference_mode(False), model.inference(precision, threads):
+        maps = before(model.inputs(pixels)).requires_grad_()
+        with torch.enable_grad():
+            logits = checked_logits(after(maps))
+            labels = logits.argmax(1) if labels is None else labels.clone()
+            (gradients,) = torch.autograd.grad(logits.gather(1, labels[:, None]).sum(), maps)
+        heat = (gradients.mean((2, 3), keepdim=True) * maps).sum(1, keepdim=True).relu()
+        heat = F.interpolate(heat, pixels.shape[1:3], mode="bilinear")[:, 0].cpu()
+        heat /= heat.amax((1, 2), keepdim=True).clamp(min=1e-30)
+        probabilities = logits.softmax(1)
+    return [
+        Explanation(
+            label=model.classes[index],
+            index=index,
+            probability=float(probabilities[row, index]),
+            layer=layer,
+            pixels=pixels[row].numpy(),
+            heat=heat[row].numpy(),
+        )
+        for row, index in enumerate(labels.tolist())
+    ]
+
+
+def _index(model: Model, label: str | int) -> int:
+    is_number = not isinstance(label, str) or (label.isdecimal() and label not in model.classes)
+    if is_number and 0 <= int(label) < len(model.classes):
+        return int(label)
+    return model.indices([str(label)], "The request")[0]
+
+
+def _choose_layer(model: Model, name: str | None) -> str:
+    """By default the last activation whose maps are large enough to show a place."""
+    architecture = model.net.architecture
+    layers, average, _ = unroll(architecture, 1)
+    if name is None:
+        activations = [layer for layer in layers if layer.kind == architecture.activation]
+        return ([layer for layer in activations if layer.shape[-1] >= _SMALLEST_MAP] or activations[:1])[-1].name
+    if name not in (names := [layer.name for layer in (*layers, average)]):
+        raise PlainnetError(
+            f"Grad-CAM needs a layer with maps, and {name!r} is not one. Choose from: {', '.join(names)}."
+        )
+    return name

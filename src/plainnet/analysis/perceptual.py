@@ -1,0 +1,111 @@
+"""Feature and Gram losses (Gatys et al., 2016; Johnson et al., 2016)."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from plainnet.engine import accelerate
+from plainnet.errors import PlainnetError, check_choice
+from plainnet.model import Model
+from plainnet.model.loading import ModelSource, as_model
+from plainnet.nets.builder import Network
+from plainnet.nets.layers import minimum_size
+from plainnet.nets.taps import Taps
+
+Layers = str | Iterable[str] | Mapping[str, float]
+_DISTANCES = {"l2": F.mse_loss, "l1": F.l1_loss}
+_SLIGHT_OVERSHOOT, _WILD_OVERSHOOT = 0.25, 16.0
+
+
+class PerceptualLoss(nn.Module):
+    """The distance between two batches of images, (N, 3, height, width) in 0..1, as a trained network sees them.
+
+    The loss sums the mean distance between the maps of `layers` and between the Gram matrices of `gram_layers`. Each
+    is a name, a list of names, or a dict of names and weights. With neither, `layers` is the last activation of each
+    of the first four stages. The module keeps a frozen copy of the network, up to the deepest layer that it needs.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        model: Model | ModelSource = "vgg16",
+        layers: Layers | None = None,
+        gram_layers: Layers | None = None,
+        *,
+        distance: str = "l2",
+        precision: str = "exact",
+    ) -> None:
+        super().__init__()
+        check_choice("distance", distance, _DISTANCES)
+        model = as_model(model)
+        self.layers = _weights(_stage_ends(model.net) if layers is None and gram_layers is None else layers)
+        self.gram_layers, self.distance = _weights(gram_layers), distance
+        for name in self.gram_layers:
+            check_choice("Gram layer", name, [n for n, path in model.net.layer_paths.items() if "features" in path])
+        self.taps = accelerate(Taps(model.net, [*self.layers, *self.gram_layers]), precision, frozen=True)
+        deepest = list(self.taps.stretches)[-1].removeprefix("to_")
+        self.minimum_size = minimum_size(model.net.architecture, deepest)
+        for name in ("mean", "std"):
+            figures = torch.tensor(getattr(model.preprocessing, name), device=next(model.net.parameters()).device)
+            self.register_buffer(name, figures.view(3, 1, 1))
+
+    def forward(self, images: Tensor, targets: Tensor) -> Tensor:
+        """A float32 scalar. One target may serve a whole batch, and Gram layers alone allow it another size."""
+        self._check(images, targets)
+        ours, theirs = (self.taps((batch.to(self.mean.dtype) - self.mean) / self.std) for batch in (images, targets))
+        with torch.autocast(images.device.type, enabled=False):  # 16-bit sums over a whole map overflow
+            terms = [(weight, _widen(ours[name]), _widen(theirs[name])) for name, weight in self.layers.items()]
+            terms += [(weight, _gram(ours[name]), _gram(theirs[name])) for name, weight in self.gram_layers.items()]
+            distance = _DISTANCES[self.distance]
+            return torch.stack([weight * distance(*torch.broadcast_tensors(a, b)) for weight, a, b in terms]).sum()
+
+    def _check(self, images: Tensor, targets: Tensor) -> None:
+        overshoots = []
+        for batch in (images, targets):
+            if not isinstance(batch, Tensor) or batch.ndim != 4 or batch.shape[1] not in (1, 3) or not len(batch):
+                found = tuple(batch.shape) if isinstance(batch, Tensor) else f"a {type(batch).__name__}"
+                raise PlainnetError(f"PerceptualLoss takes tensors shaped (N, 3 or 1, height, width), not {found}.")
+            if min(batch.shape[2:]) < self.minimum_size:
+                raise PlainnetError(f"These layers need images of at least {self.minimum_size} pixels a side.")
+            overshoots.append(float((batch.detach() - 0.5).abs().max()) - 0.5)
+        # A generator's output may stray, but then the other image does not.
+        is_wild = any(
+            o > _WILD_OVERSHOOT and not b.requires_grad for o, b in zip(overshoots, (images, targets), strict=True)
+        )
+        if is_wild or min(overshoots) > _SLIGHT_OVERSHOOT:
+            spans = " and ".join(
+                f"{float(b.detach().min()):.3g}..{float(b.detach().max()):.3g}" for b in (images, targets)
+            )
+            raise PlainnetError(
+                f"PerceptualLoss takes images in 0..1 and normalises them itself, but these span {spans}."
+            )
+        counts_differ = len(images) != len(targets) and 1 not in (len(images), len(targets))
+        if counts_differ or (self.layers and images.shape[2:] != targets.shape[2:]):
+            raise PlainnetError(
+                f"The two batches must be alike, but are {tuple(images.shape)} and {tuple(targets.shape)}."
+            )
+
+
+def _weights(layers: Layers | None) -> dict[str, float]:
+    if isinstance(layers, Mapping):
+        return {name: float(weight) for name, weight in layers.items()}
+    return dict.fromkeys([layers] if isinstance(layers, str) else layers or (), 1.0)
+
+
+def _stage_ends(net: Network) -> list[str]:
+    stages = [stage for stage in net.architecture.stages if stage.convs][:4]
+    return [stage.convs[-1].name.replace("conv", net.architecture.activation) for stage in stages]
+
+
+def _widen(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def _gram(maps: Tensor) -> Tensor:
+    """(N, C, C), divided by the C x H x W values of one image."""
+    rows = _widen(maps).flatten(2)
+    return rows @ rows.transpose(1, 2) / rows[0].numel()

@@ -1,0 +1,145 @@
+"""Read every image of a listing once: set the bad ones aside, and note the rest's hashes, sizes and values."""
+
+import hashlib
+import io
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import PIL
+
+from plainnet.cache import cache_folder
+from plainnet.data.dataset import Dataset, Listing, Sample, Skipped
+from plainnet.data.deep import DeepImage, Span
+from plainnet.data.images import decode, name_of
+from plainnet.data.tree import content_of
+from plainnet.errors import PlainnetError, UnreadableImageError
+from plainnet.files import write_file
+from plainnet.parallel import in_parallel
+from plainnet.terminal import progress, warn
+
+_FACTS = np.dtype(
+    [
+        ("key", "<u8"),
+        ("digest", "<u8"),
+        ("pixel_digest", "<u8"),
+        ("size", "<i4", 2),
+        ("kind", "S7"),
+        ("low", "<f8"),
+        ("high", "<f8"),
+    ]
+)
+_SCALE = 256  # what a large JPEG is reduced for; every byte of it is still read
+_LARGEST_KEPT, _MOST_BYTES_KEPT = 64 * 64, 256 << 20  # small images stay decoded, as that is most of their cost
+_FEWEST_REMEMBERED, _MOST_WARNINGS = 100, 10
+
+
+def survey(listing: Listing, location: str, threads: int) -> Dataset:
+    """Files that have not changed since an earlier survey of `location` are not read again."""
+    images, failures, room = list(listing.images), {}, _MOST_BYTES_KEPT
+    keys = np.array([_key(image) for image in images], np.uint64)
+    memory = cache_folder() / "surveys" / f"{_digest(ascii((location, PIL.__version__)).encode()):016x}.npy"
+    facts, known = _recall(memory, keys)
+    new = np.flatnonzero(~known).tolist()
+    with progress("Checking images", len(new)) as advance:
+        for row, outcome in zip(new, in_parallel(_examine, [images[row] for row in new], threads), strict=True):
+            if isinstance(outcome, Skipped):
+                failures[row] = outcome
+            else:
+                facts[row], pixels = (keys[row], *outcome[0]), outcome[1]
+                if pixels is not None and (room := room - pixels.nbytes) >= 0:
+                    images[row] = pixels
+            advance(1)
+    good = np.ones(len(images), bool)
+    good[list(failures)] = False
+    if len(images) >= _FEWEST_REMEMBERED and (good & ~known & (keys != 0)).any():
+        _remember(memory, facts[good])
+    skipped = [*listing.skipped, *failures.values()]
+    if not good.any():
+        raise PlainnetError(f"No image in {location} can be read. The first is {': '.join(failures[0])}.")
+    _warn_of(skipped)
+    return _keep(listing, images, facts, good, skipped)
+
+
+def _digest(content: bytes | memoryview) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+
+
+def _key(image: Sample) -> int:
+    """Changes when the file does. Zero for what is not remembered."""
+    if isinstance(image, np.ndarray):
+        return 0
+    if not isinstance(image, Path):
+        return _digest(image.content)
+    try:
+        status = image.stat()
+    except OSError:
+        return 0
+    return _digest(ascii((str(image), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+
+
+def _examine(image: Sample) -> tuple[tuple[object, ...], np.ndarray | None] | Skipped:
+    """The image's facts, and its pixels if they are worth keeping."""
+    if isinstance(image, np.ndarray):
+        digest = _digest(image.tobytes())
+        return (digest, digest, image.shape[1::-1], "", 0, 0), None
+    try:
+        decoded = decode(image, _SCALE)
+        digest = _digest(content_of(image))
+    except UnreadableImageError as error:
+        return Skipped(error.name, error.reason)
+    pixels, span = (decoded.samples, decoded.span) if isinstance(decoded, DeepImage) else (np.asarray(decoded), None)
+    height, width = pixels.shape[:2]
+    pixel_digest = _digest(np.ascontiguousarray(pixels).data) ^ abs(height - width)  # plain images differ by shape
+    is_kept = span is None and height * width <= _LARGEST_KEPT
+    return (digest, pixel_digest, (width, height), *(span or ("", 0, 0))), pixels if is_kept else None
+
+
+def _recall(memory: Path, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Facts for each key, and whether they are known."""
+    with suppress(OSError, ValueError, EOFError):  # a lost record only costs time
+        remembered = np.load(memory)
+        if remembered.dtype == _FACTS and remembered.size:
+            facts = remembered[np.searchsorted(remembered["key"], keys).clip(max=len(remembered) - 1)]
+            return facts, (facts["key"] == keys) & (keys != 0)
+    return np.zeros(len(keys), _FACTS), np.zeros(len(keys), bool)
+
+
+def _remember(memory: Path, facts: np.ndarray) -> None:
+    np.save(content := io.BytesIO(), facts[np.argsort(facts["key"])])
+    with suppress(OSError, PlainnetError):
+        memory.parent.mkdir(parents=True, exist_ok=True)
+        write_file(memory, content.getvalue())
+
+
+def _warn_of(skipped: list[Skipped]) -> None:
+    for name, reason in skipped[:_MOST_WARNINGS]:
+        warn(f"Skipped {name}: {reason}.")
+    if len(skipped) > _MOST_WARNINGS:
+        warn(f"Skipped {len(skipped) - _MOST_WARNINGS:,} more files. The report lists them.")
+
+
+def _keep(
+    listing: Listing, images: list[Sample], facts: np.ndarray, good: np.ndarray, skipped: list[Skipped]
+) -> Dataset:
+    """The `good` rows, without the classes and splits that lost all of theirs."""
+    rows, places, facts = np.flatnonzero(good).tolist(), np.cumsum(good) - 1, facts[good]
+    stays = np.ones(len(listing.classes), bool)
+    stays[np.setdiff1d(listing.labels, listing.labels[good])] = False
+    for label in np.flatnonzero(~stays):
+        warn(f"The class {listing.classes[label]!r} is left out, because none of its files can be read.")
+    names = [f"image {row}" if isinstance(x := listing.images[row], np.ndarray) else name_of(x) for row in rows]
+    deep = facts[facts["kind"] != b""][["kind", "low", "high"]].tolist()
+    return Dataset(
+        classes=tuple(name for name, kept in zip(listing.classes, stays, strict=True) if kept),
+        images=[images[row] for row in rows],
+        labels=(np.cumsum(stays) - 1)[listing.labels[good]],
+        splits={name: places[own[good[own]]] for name, own in listing.splits.items() if good[own].any()},
+        groups=None if listing.groups is None else listing.groups[good],
+        skipped=skipped,
+        names=names,
+        digests=facts["digest"].copy(),
+        pixel_digests=facts["pixel_digest"].copy(),
+        sizes=facts["size"].copy(),
+        spans=[Span(kind.decode(), low, high) for kind, low, high in deep],
+    )

@@ -1,0 +1,22 @@
+"""Spread work on images over threads. Processes would need a guarded script, and a copy of the data each."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+_ITEMS_PER_THREAD = 16
+_SHORTEST_SHARED_SECONDS = 5e-4  # quicker items are mostly Python, and threads only queue for the interpreter
+
+
+def in_parallel(function: Callable[[Item], Outcome], items: Sequence[Item], threads: int) -> Iterator[Outcome]:
+    """`map`, in order. Only a few outcomes are held at once, and no thread runs while the caller does."""
+    window = threads * _ITEMS_PER_THREAD
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(items), window):
+            started = time.thread_time()
+            first, rest = function(items[start]), items[start + 1 : start + window]
+            is_slow = threads > 1 and time.thread_time() - started > _SHORTEST_SHARED_SECONDS
+            yield from [first, *(pool.map if is_slow else map)(function, rest)]

@@ -1,0 +1,45 @@
+"""Roughly how long a run will take here. It is only ever printed, so its timing changes no result."""
+
+import time
+
+import torch
+from torch import nn
+
+from plainnet.engine import accelerate
+from plainnet.nets.options import vary
+from plainnet.nets.summary import summarise
+from plainnet.runtime import computing, own_random_state
+from plainnet.training.recipes import images_for_head
+from plainnet.training.settings import Settings
+
+# In multiply-adds of the probe's convolution, fitted to runs on two cores.
+_SLOWDOWN, _PER_TRAINED_WEIGHT, _PER_FROZEN_WEIGHT, _PER_SAVED_WEIGHT = 1.6, 3000, 500, 2000
+
+
+def expected_seconds(settings: Settings, classes: int, counts: dict[str, int]) -> float:
+    """`counts` holds the number of images in each split."""
+    recipe, summary = settings.recipe, summarise(vary(settings.architecture, settings.options), classes)
+    trained = [layer for layer in summary.layers if layer.parameters and layer.name not in recipe.frozen]
+    backward = summary.layers[summary.layers.index(trained[0]) :]
+    forward, weights = summary.multiply_adds, sum(layer.parameters for layer in trained)
+    image = forward + sum(layer.multiply_adds for layer in (*trained, *backward))
+    step = _PER_TRAINED_WEIGHT * weights + _PER_FROZEN_WEIGHT * (summary.parameters - weights)
+    descent = 0 if recipe.optimiser == "none" else counts["train"] * (_SLOWDOWN * image + step / recipe.batch_size)
+    once = counts.get("test", 0) + images_for_head(recipe, counts["train"], classes)
+    scoring = _SLOWDOWN * forward * (once + (recipe.epochs + 1) * counts.get("validation", 0))
+    return (recipe.epochs * (descent + _PER_SAVED_WEIGHT * summary.parameters) + scoring) / _multiply_adds_a_second(
+        settings
+    )
+
+
+def _multiply_adds_a_second(settings: Settings) -> float:
+    with computing(settings.precision, settings.threads), own_random_state("cpu"), torch.no_grad():
+        conv = nn.Conv2d(128, 128, 3, padding=1).to(settings.device)
+        images = 8 if settings.device == "cpu" else 256
+        quick, maps = accelerate(conv, settings.precision), torch.ones(images, 32, 32, 128, device=settings.device)
+        seconds = []
+        for _ in range(5):
+            started = time.perf_counter()
+            float(quick(maps.permute(0, 3, 1, 2))[0, 0, 0, 0])  # reading it waits for an accelerator
+            seconds.append(time.perf_counter() - started)
+    return conv.weight.numel() * images * 32 * 32 / min(seconds)
