@@ -25,7 +25,7 @@ def expected_seconds(settings: Settings, classes: int, counts: dict[str, int]) -
     image = forward + sum(layer.multiply_adds for layer in (*trained, *backward))
     step = _PER_TRAINED_WEIGHT * weights + _PER_FROZEN_WEIGHT * (summary.parameters - weights)
     descent = 0 if recipe.optimiser == "none" else counts["train"] * (_SLOWDOWN * image + step / recipe.batch_size)
-    once = counts.get("test", 0) + images_for_head(recipe, counts["train"], classes)
+    once = counts.get("test", 0) + sum(images_for_head(recipe, counts["train"], classes))
     scoring = _SLOWDOWN * forward * (once + (recipe.epochs + 1) * counts.get("validation", 0))
     return (recipe.epochs * (descent + _PER_SAVED_WEIGHT * summary.parameters) + scoring) / _multiply_adds_a_second(
         settings

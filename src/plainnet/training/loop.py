@@ -85,10 +85,14 @@ class Trainer:
         torch.manual_seed(
             np.random.SeedSequence([self.settings.seed, len(history)]).generate_state(1)[0]
         )  # for dropout
-        if recipe.head_penalty is not None and not history:
-            totals = self._fit_head(recipe.head_penalty, advance)
+        first, last = images_for_head(recipe, len(self.train.labels), len(self.model.classes))
+        if recipe.first_head_penalty is not None and not history:
+            self._fit_head(first, recipe.first_head_penalty, lambda _: None)
         if self.optimisers:
             totals, factor = self._descend(history, advance)
+        if recipe.last_head_penalty is not None and len(history) + 1 == recipe.epochs:
+            fitted = self._fit_head(last, recipe.last_head_penalty, (lambda _: None) if self.optimisers else advance)
+            totals = totals if self.optimisers else fitted * len(self.train.labels) / last
         if not all(tensor.sum().isfinite() for tensor in (totals, *self.state().values())):
             raise NotFiniteError("the loss or a weight is NaN or infinite")
 
@@ -104,10 +108,9 @@ class Trainer:
             seconds=round(time.perf_counter() - started, 2),
         )
 
-    def _fit_head(self, penalty: float, advance: Callable[[int], None]) -> Tensor:
-        """Returns the summed loss and the hits."""
-        net, count = self.model.net, len(self.train.labels)
-        rows = torch.randperm(count)[: images_for_head(self.settings.recipe, count, len(self.model.classes))]
+    def _fit_head(self, images: int, penalty: float, advance: Callable[[int], None]) -> Tensor:
+        """On the central views of so many training images. Returns their summed loss and the hits."""
+        net, rows = self.model.net, torch.randperm(len(self.train.labels))[:images]
         last = list(net.layer_paths)[-2]
         taps = accelerate(Taps(net, [last]), self.settings.precision)
         features = torch.empty(len(rows), net.head().in_features, device=self.device)
@@ -116,7 +119,7 @@ class Trainer:
             for some_rows, target in zip(rows.split(size), features.split(size), strict=True):
                 pixels = self.settings.preprocessing.pixels(self.train.pixels[row] for row in some_rows.tolist())
                 target[:] = taps(self.model.inputs(pixels))[last].flatten(1)
-                advance(0 if self.optimisers else len(some_rows))
+                advance(len(some_rows))
         labels = self.train.labels[rows].to(self.device)
         fit_head(net.head(), features, lambda logits: self.loss(logits, labels), penalty)
         with torch.no_grad():

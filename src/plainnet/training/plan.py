@@ -24,7 +24,6 @@ from plainnet.training.transfer import check_transfer, layers_to_freeze
 _FEWEST_IMAGES_FOR_VGG16 = 10_000
 _ACTIVATION_BYTES_PER_PASS = 3 << 30
 _UNEVEN = 2  # the commonest class over the rarest
-_ZOOM_ON_WHOLE_IMAGES = 1.2  # their evidence may lie at the edge
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,9 +88,8 @@ def plan_run(request: Request, dataset: Dataset, rows: np.ndarray, start: Model 
     if start is not None:
         preprocessing = replace(preprocessing, mean=start.preprocessing.mean, std=start.preprocessing.std)
     recipe = _recipe(request, architecture, dataset, rows, start)
-    if recipe.augmentation.zoom > 1 and (request.scale is not None or preprocessing.fit != "crop"):
-        zoom = 1.0 if preprocessing.fit == "crop" else _ZOOM_ON_WHOLE_IMAGES
-        recipe = replace(recipe, augmentation=replace(recipe.augmentation, zoom=zoom))
+    if request.scale is not None or preprocessing.fit != "crop":  # outside photos, size itself may be the evidence
+        recipe = replace(recipe, augmentation=replace(recipe.augmentation, zoom=1.0))
     activation_bytes = summarise(architecture, len(dataset.classes)).activation_bytes
     return Settings(
         data=request.data,

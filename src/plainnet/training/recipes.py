@@ -13,6 +13,7 @@ _FEWEST_STEPS_PER_EPOCH = 12
 _SMALLEST_DEFAULT_BATCH = 16
 _IMAGES_FOR_FULL_FINE_TUNING, _FEWEST_FINE_TUNING_EPOCHS = 400, 3
 _IMAGES_TO_START_A_HEAD, _IMAGES_PER_CLASS_TO_START_A_HEAD = 1000, 10
+_MOST_IMAGES_FOR_A_HEAD = 100_000  # their features are held in memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +40,9 @@ class Recipe:
     """Its shift is for 32 pixels until `adapt_recipe` scales it."""
     frozen: tuple[str, ...] = ()
     """Layers that keep their starting weights."""
-    head_penalty: float | None = None
-    """If given, the head is first fitted by itself, with this penalty on its weights."""
+    first_head_penalty: float | None = None
+    last_head_penalty: float | None = None
+    """If given, the head is fitted by itself before the first epoch or after the last, with this weight penalty."""
     balanced: bool = False
     """Whether the network learns as if its classes were equally common."""
 
@@ -94,12 +96,14 @@ TUNED_FROM_WEIGHTS = replace(
 )
 
 # For trained networks that take photos. A fitted head sends back only the gradients that it cannot deal with itself.
+# Fitted again at the end, without dropout's noise, it picks up the faint differences between images that look alike.
 FINE_TUNING = replace(
     TUNED_FROM_WEIGHTS,
     batch_size=16,
     optimiser="clipped_sgd",
     learning_rate=0.006,
-    head_penalty=3.0,
+    first_head_penalty=3.0,
+    last_head_penalty=0.1,
     augmentation=replace(TUNED.augmentation, zoom=1.5),
 )
 
@@ -108,7 +112,7 @@ HEAD_ONLY = replace(
     epochs=1,
     optimiser="none",
     label_smoothing=0.0,
-    head_penalty=0.1,
+    last_head_penalty=0.1,
     augmentation=Augmentation(shift=0, border="reflect", mirror="never"),
 )
 
@@ -159,12 +163,13 @@ def choose_recipe(name: str, architecture: Architecture, from_weights: bool) -> 
     return TUNED_FROM_WEIGHTS if from_weights else TUNED if all_normalised else TUNED_UNNORMALISED
 
 
-def images_for_head(recipe: Recipe, images: int, classes: int) -> int:
-    """How many of the training images the head is fitted on. A head that goes on training needs only a start."""
-    if recipe.head_penalty is None:
-        return 0
+def images_for_head(recipe: Recipe, images: int, classes: int) -> tuple[int, int]:
+    """How many of the training images the head is fitted on, first and last. The first fit need only be a start."""
     enough = max(_IMAGES_TO_START_A_HEAD, _IMAGES_PER_CLASS_TO_START_A_HEAD * classes)
-    return images if recipe.optimiser == "none" else min(images, enough)
+    return (
+        0 if recipe.first_head_penalty is None else min(images, enough),
+        0 if recipe.last_head_penalty is None else min(images, _MOST_IMAGES_FOR_A_HEAD),
+    )
 
 
 def adapt_recipe(

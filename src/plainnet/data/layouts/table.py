@@ -90,7 +90,7 @@ def _rows(table: File) -> Iterator[tuple[int, dict[str, str]]]:
             if list(map(_letters, header)).count(_letters(header[index])) > 1:
                 raise PlainnetError(f"{name} has two {column} columns, both called {header[index]!r}. Keep one.")
         for row in rows:
-            cells = [cell.strip() for cell in row] + [""] * (len(header) - len(row))
+            cells = [cell.replace("\0", "").strip() for cell in row] + [""] * (len(header) - len(row))
             if rows.line_num <= header_line or row == header or not any(cells):
                 continue
             if any(cells[len(header) :]):
