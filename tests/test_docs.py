@@ -16,9 +16,8 @@ def test_examples_run_and_links_lead_somewhere(page):
     for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page
         assert target.exists()
-        assert not heading or f"# {heading.replace('-', ' ')}\n" in target.read_text(encoding="utf-8").lower().replace(
-            "`", ""
-        )
+        titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE) if heading else [""]
+        assert heading in [title.lower().replace("`", "").replace(" ", "-") for title in titles]
 
 
 def test_the_demo_shows_predictions(monkeypatch, capsys):
