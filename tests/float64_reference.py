@@ -9,21 +9,22 @@ from torch.nn import functional as F
 import plainnet
 
 TOLERANCE = 1e-5
+TOLERANCES = {"exact": TOLERANCE, "fast": 4e-3}
 
 
 def relative_error(found, expected):
     return float((found.detach().double() - expected.detach()).norm() / expected.detach().norm().clamp(min=1e-300))
 
 
-def forward_with_engines_choices(layers, precise_layers, x, precise_x):
-    """Run `precise_layers`, but let the float32 engine decide each ReLU and pool: a near tie can fall either way."""
+def forward_with_engines_choices(layers, precise_layers, x, precise_x, precision):
+    """Run `precise_layers`, but let the engine decide each ReLU and pool: a near tie can fall either way."""
     pending = []
     for layer, precise in zip(copy.deepcopy(layers), precise_layers, strict=True):
         if not isinstance(layer, nn.ReLU | nn.MaxPool2d):
             pending.append(layer)
             precise_x = precise(precise_x)
             continue
-        x, pending = plainnet.accelerate(nn.Sequential(*pending))(x).detach(), []
+        x, pending = plainnet.accelerate(nn.Sequential(*pending), precision)(x.requires_grad_()).detach(), []
         if isinstance(layer, nn.ReLU):
             x, precise_x = x.relu(), precise_x * (x > 0)
         else:
@@ -32,11 +33,11 @@ def forward_with_engines_choices(layers, precise_layers, x, precise_x):
     return precise_x
 
 
-def errors_against_float64(layers, x):
+def errors_against_float64(layers, x, precision="exact"):
     """The error of the output, of every gradient and of every running statistic, by name."""
-    precise_layers, precise_x = copy.deepcopy(layers).double(), x.double().requires_grad_()
-    expected = forward_with_engines_choices(layers, precise_layers, x, precise_x)
-    found = plainnet.accelerate(layers)(x.requires_grad_())
+    precise_layers, precise_x = copy.deepcopy(layers).double(), x.detach().double().requires_grad_()
+    expected = forward_with_engines_choices(layers, precise_layers, x.detach(), precise_x, precision)
+    found = plainnet.accelerate(layers, precision)(x.requires_grad_())
     assert type(found.grad_fn).__name__ == "UnpackBackward", "the kernels did not run"
     gradient = torch.randn_like(found)
     found.backward(gradient)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -207,7 +208,7 @@ def test_layers_are_matched_by_what_they_do(x, blocks):
 
 
 @pytest.mark.parametrize(
-    "options", [{"stride": 2}, {"dilation": 2}, {"groups": 3}, {"padding": (1, 0)}, {"padding": 3}, {"kernel_size": 5}]
+    "options", [{"stride": 2}, {"dilation": 2}, {"groups": 3}, {"padding": (1, 0)}, {"padding": 3}, {"kernel_size": 7}]
 )
 def test_other_convolutions_run_on_pytorch(x, options):
     conv = nn.Conv2d(3, 6, **{"kernel_size": 3, **options})
@@ -309,3 +310,50 @@ def test_calls_from_several_threads(net):
     with ThreadPoolExecutor(4) as pool:
         for found, x in zip(pool.map(quick, inputs), inputs, strict=True):
             assert_close(found, net.body(x))
+
+
+class Accelerating(torch.utils.data.Dataset):
+    def __init__(self, quick, x):
+        self.quick, self.x = quick, x
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return self.quick(self.x[index : index + 1])[0].detach()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*(fork|worker)")
+def test_forked_loaders_can_call_it(net, x):
+    quick = accelerate(net)
+    expected = quick(x)
+    loader = torch.utils.data.DataLoader(
+        Accelerating(quick, x), len(x), num_workers=1, multiprocessing_context="fork", timeout=60
+    )
+    assert_close(next(iter(loader)), expected)
+
+
+def test_second_derivatives_of_alexnets_layers():
+    convs = [nn.Conv2d(3, 32, 11, 4, 2), nn.ReLU(), nn.Conv2d(32, 64, 5, padding=2, groups=2)]
+    net = nn.Sequential(*convs, nn.Flatten(), nn.Linear(1024, 1024), nn.Tanh())
+    x, results = torch.randn(5, 3, 20, 20, requires_grad=True), []
+    for module in (accelerate(net), net):
+        (slope,) = torch.autograd.grad(module(x).sum(), x, create_graph=True)
+        results.append(torch.autograd.grad(slope.square().sum(), [x, *net.parameters()]))
+    assert all(relative_error(*pair) < 1e-4 for pair in zip(*results, strict=True))
+
+
+def test_a_convolution_over_the_whole_map_is_a_dense_layer():
+    conv, x = nn.Conv2d(64, 1024, 4), torch.randn(5, 64, 4, 4)
+    for layout in (torch.contiguous_format, torch.channels_last):
+        found, expected = (net(x.contiguous(memory_format=layout)) for net in (accelerate(conv, frozen=True), conv))
+        assert_close(found, expected)
+        assert found.stride() == expected.stride()
+
+
+def test_a_frozen_module_sees_a_loaded_state(net, x):
+    quick, other = accelerate(net, frozen=True), randomise_norms(UsersNet()).eval()
+    quick(x)
+    quick.load_state_dict(other.state_dict())
+    assert_close(quick(x), other(x))

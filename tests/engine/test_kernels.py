@@ -1,3 +1,4 @@
+import copy
 import os
 import subprocess
 import sys
@@ -5,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from float64_reference import TOLERANCE, errors_against_float64, randomise_norms, relative_error
+from float64_reference import TOLERANCES, errors_against_float64, randomise_norms, relative_error
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -15,6 +16,7 @@ from plainnet.runtime import computing
 
 CHANNELS = st.sampled_from([1, 3, 16, 37, 64, 80, 130])
 SIDES = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 13, 18])
+PRECISIONS = st.sampled_from(["exact", "fast"])
 INPUT_LAYOUTS = {
     "contiguous": lambda x: x,
     "channels last": lambda x: x.contiguous(memory_format=torch.channels_last),
@@ -28,9 +30,17 @@ def block(inputs, outputs, norm=True, relu=True, pool=True, padding=1, bias=True
     return randomise_norms(nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=padding, bias=bias), *layers))
 
 
-def assert_close_to_float64(layers, x):
-    errors = errors_against_float64(layers, x)
-    assert all(error < TOLERANCE for error in errors.values()), errors
+def assert_close_to_float64(layers, x, precision="exact"):
+    errors = errors_against_float64(layers, x, precision)
+    assert all(error < TOLERANCES[precision] for error in errors.values()), errors
+
+
+def assert_inference_is_close(layers, x, precision):
+    """Other paths: tiles are finished inside the convolution, and frozen filters are prepared."""
+    expected = copy.deepcopy(layers).double()(x.double())
+    with torch.no_grad():
+        for frozen in (False,) if layers.training else (False, True):
+            assert relative_error(plainnet.accelerate(layers, precision, frozen)(x), expected) < TOLERANCES[precision]
 
 
 @settings(max_examples=200)
@@ -42,10 +52,11 @@ def assert_close_to_float64(layers, x):
     layout=st.sampled_from(list(INPUT_LAYOUTS)),
     weight_layout=st.sampled_from([torch.contiguous_format, torch.channels_last]),
     threads=st.integers(1, 3),
+    precision=PRECISIONS,
 )
-@example((1, 37, 1, 1), 37, (True, True, False, 1, True), False, "transposed", torch.contiguous_format, 2)
-@example((120, 130, 2, 2), 130, (True, True, True, 1, True), True, "contiguous", torch.contiguous_format, 2)
-def test_a_block_matches_float64(shape, outputs, parts, training, layout, weight_layout, threads):
+@example((1, 37, 1, 1), 37, (True, True, False, 1, True), False, "transposed", torch.contiguous_format, 2, "exact")
+@example((120, 130, 2, 2), 130, (True, True, True, 1, True), True, "contiguous", torch.contiguous_format, 2, "exact")
+def test_a_block_matches_float64(shape, outputs, parts, training, layout, weight_layout, threads, precision):
     norm, _, pool, padding, _ = parts
     height, width = (side + 2 * padding - 2 for side in shape[2:])
     assume(min(height, width) >= 1 + pool)
@@ -54,9 +65,85 @@ def test_a_block_matches_float64(shape, outputs, parts, training, layout, weight
     layers = block(shape[1], outputs, *parts).train(training).to(memory_format=weight_layout)
     x = INPUT_LAYOUTS[layout](torch.randn(shape))
     with computing("exact", threads):
-        assert_close_to_float64(layers, x)
-        with torch.no_grad():  # another path: tiles are finished inside the convolution
-            assert relative_error(plainnet.accelerate(layers)(x), layers.double()(x.double())) < TOLERANCE
+        assert_close_to_float64(layers, x, precision)
+        assert_inference_is_close(layers, x, precision)
+
+
+@settings(max_examples=80)
+@given(
+    kind=st.sampled_from([(3, 11, 4, 1), (2, 5, 2, 1), (5, 5, 1, 1), (64, 5, 1, 1), (96, 5, 1, 2), (288, 3, 1, 2)]),
+    size=st.tuples(st.sampled_from([1, 3, 12]), st.integers(11, 30), st.integers(11, 14)),
+    padding=st.integers(0, 2),
+    weight_layout=st.sampled_from([torch.contiguous_format, torch.channels_last]),
+    precision=PRECISIONS,
+)
+def test_alexnets_convolutions_match_float64(kind, size, padding, weight_layout, precision):
+    torch.manual_seed(0)
+    (channels, taps, stride, groups), (images, *sides) = kind, size
+    conv = nn.Conv2d(channels, 96, taps, stride, padding, groups=groups)
+    layers, x = (
+        nn.Sequential(conv, nn.ReLU()).to(memory_format=weight_layout).eval(),
+        torch.randn(images, channels, *sides),
+    )
+    assert_close_to_float64(layers, x, precision)
+    assert_inference_is_close(layers, x, precision)
+    assert plainnet.accelerate(layers)(x).stride() == layers(x).stride()
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+@pytest.mark.parametrize(("shape", "outputs"), [((1, 40, 66, 59), 70), ((10, 300, 13, 14), 520), ((30, 64, 4, 4), 192)])
+def test_wide_tiles_and_shared_patches(shape, outputs, precision):
+    layers, x = block(shape[1], outputs, pool=shape[2] % 2 == 0).eval(), torch.randn(shape)
+    assert_close_to_float64(layers, x, precision)
+    assert_inference_is_close(layers, x, precision)
+
+
+@given(
+    sizes=st.tuples(st.sampled_from([1, 3, 4, 17, 130]), st.sampled_from([1040, 2048]), st.sampled_from([1009, 1100])),
+    active=st.sampled_from([0.0, 0.2, 1.0]),
+    precision=PRECISIONS,
+    frozen=st.booleans(),
+)
+def test_dense_layers_match_float64(sizes, active, precision, frozen):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(*sizes[1:]), (torch.randn(sizes[:2]) * (torch.rand(sizes[:2]) < active)).requires_grad_()
+    precise, gradient = copy.deepcopy(layer).double(), torch.randn(sizes[::2]).relu()
+    found, expected = plainnet.accelerate(layer, precision, frozen)(x), precise(x.double())
+    assert "TrackedProduct" in str(found.grad_fn.next_functions) and found.stride() == expected.stride()
+    ours = found, *torch.autograd.grad(found, [x] if frozen else [x, *layer.parameters()], gradient)
+    theirs = expected, *torch.autograd.grad(expected, [x, *precise.parameters()], gradient.double())
+    for pair in zip(ours, theirs, strict=False):
+        assert relative_error(*pair) < (1e-4 if frozen and precision == "fast" else 1e-5)
+
+
+@pytest.mark.parametrize(("images", "frozen"), [(1, True), (9, True), (9, False)])
+def test_a_skipped_zero_does_not_hide_a_nan(images, frozen):
+    layer = nn.Linear(1024, 1024)
+    layer.weight.data[7, 5] = torch.nan
+    x = torch.zeros(images, 1024)
+    assert torch.equal(plainnet.accelerate(layer, frozen=frozen)(x).isnan(), layer(x).isnan())
+
+
+@given(
+    scales=st.tuples(st.sampled_from([1e-30, 1e-18, 1, 1e18, 1e30]), st.sampled_from([1e-3, 1e3])),
+    pattern=st.sampled_from(["equal", "one channel", "empty"]),
+)
+def test_int16_neither_overflows_nor_loses_tiny_values(scales, pattern):
+    """Equal channels meet equal filters head on, which is the largest sum that there can be."""
+    conv, x = nn.Conv2d(160, 64, 3, bias=False), torch.rand(4, 1, 20, 20).repeat(1, 160, 1, 1) * scales[0]
+    conv.weight.data.fill_(scales[1])
+    x[:, {"equal": 160, "one channel": 1, "empty": 0}[pattern] :] = 0
+    assert_close_to_float64(nn.Sequential(conv), x, "fast")
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+def test_int16_keeps_what_is_not_finite(poison):
+    layers, x = block(64, 64, False, False, False), torch.randn(8, 64, 16, 16)
+    x[2, 9, 5, 5] = poison
+    found, expected = plainnet.accelerate(layers, "fast")(x), layers(x)
+    assert not found[~expected.isfinite()].isfinite().any() and found[3:].isfinite().all()
+    ours, theirs = (torch.autograd.grad(y.sum(), layers[0].weight)[0] for y in (found, expected))
+    assert not ours[~theirs.isfinite()].isfinite().any()
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -119,9 +206,10 @@ def test_nan_is_never_turned_into_a_number(side, parts, training, where, place):
         assert ours.isnan()[theirs.isnan()].all()
 
 
-def test_results_repeat_bit_for_bit():
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+def test_results_repeat_bit_for_bit(precision):
     layers, x = nn.Sequential(block(3, 70), block(70, 140)), torch.randn(40, 3, 12, 12)
-    quick = plainnet.accelerate(layers)
+    quick = plainnet.accelerate(layers, precision)
     first, *others = (torch.autograd.grad(quick(x).square().sum(), list(layers.parameters())) for _ in range(4))
     assert all(all(map(torch.equal, first, other)) for other in others)
 
@@ -138,6 +226,9 @@ def test_avx2_kernels_compile_once_with_a_message_and_no_c_compiler(tmp_path):
 import torch, test_kernels as t
 t.assert_close_to_float64(t.block(37, 70), torch.randn(9, 37, 9, 6))
 t.assert_close_to_float64(t.block(32, 48), torch.randn(9, 32, 2, 2))
+t.assert_close_to_float64(t.block(150, 40), torch.randn(20, 150, 9, 6), "fast")
+layer, x = torch.nn.Linear(1040, 1009), torch.randn(9, 1040)
+assert t.relative_error(t.plainnet.accelerate(layer)(x), layer(x)) < 1e-5
 from plainnet.engine.cpu import target, winograd_kernels
 print(target.LANES, winograd_kernels.convolve.cache_hits)
 """

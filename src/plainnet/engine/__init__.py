@@ -16,7 +16,9 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def accelerate(module: Module, precision: str = "exact", frozen: bool = False) -> Module:
-    """A stand-in for `module` whose 3x3 convolutions, batch norm, ReLU, LRN and pooling run faster.
+    """A stand-in for `module` whose convolutions, batch norm, ReLU, LRN, pooling and dense layers run faster.
+
+    `precision` is "exact" for float32, or "fast" to multiply in int16 within convolutions.
 
     The two share parameters, buffers, hooks and training mode. With `frozen`, the stand-in is instead a snapshot
     in evaluation mode, whose weights are prepared once; gradients still reach the input.
@@ -25,7 +27,7 @@ def accelerate(module: Module, precision: str = "exact", frozen: bool = False) -
         raise PlainnetError(f"accelerate() takes a torch.nn.Module, not a {type(module).__name__}.")
     check_choice("precision", precision, PRECISIONS)
     source = _snapshot(original_of(module)) if frozen else original_of(module)
-    return make_twin(source, Executor(source.parameters() if frozen else None))  # type: ignore[return-value]
+    return make_twin(source, Executor(source.parameters() if frozen else None, precision == "fast"))  # type: ignore[return-value]
 
 
 def _snapshot(module: nn.Module) -> nn.Module:

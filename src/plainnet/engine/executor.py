@@ -2,42 +2,51 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from plainnet.engine.cpu.memory import Workspace
-from plainnet.engine.patterns import Block, Step, is_plain, match_convolution, match_step, pytorch_is_watching
-from plainnet.engine.strides import Layout, dense, is_dense, layout_after, works_channels_last
+from plainnet.engine.cpu.memory import Resources, Workspace
+from plainnet.engine.patterns import (
+    Block,
+    Step,
+    averages_nothing,
+    covers_whole_map,
+    is_dense_layer,
+    is_plain,
+    match_convolution,
+    match_step,
+    pytorch_is_watching,
+)
+from plainnet.engine.strides import Layout, dense, is_dense, layout_after, looks_channels_last, works_channels_last
 
-if TYPE_CHECKING:
-    from plainnet.engine.cpu.convolution import PreparedFilters
-
+_TAKEN = (torch.conv2d, F.linear, F.adaptive_avg_pool2d)
 _intercepting: ContextVar["Executor | None"] = ContextVar("intercepting", default=None)
 
 
 class Executor:
     """What one accelerated module keeps between calls: spare buffers and, if it is frozen, prepared filters."""
 
-    def __init__(self, frozen_weights: Iterable[Tensor] | None) -> None:
-        self.frozen = frozen_weights is not None
+    def __init__(self, frozen_weights: Iterable[Tensor] | None, fast: bool = False) -> None:
+        self.frozen, self.fast = frozen_weights is not None, fast
         self._frozen_weights = {id(weight): weight for weight in frozen_weights or ()}
-        self._prepared: dict[int, tuple[tuple[int, int], PreparedFilters]] = {}
+        self._prepared: dict[int, tuple[tuple[int, int], Resources]] = {}
         self._workspace = Workspace()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Executor, (list(self._frozen_weights.values()) if self.frozen else None,)
+        return Executor, (list(self._frozen_weights.values()) if self.frozen else None, self.fast)
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call anyone's code, taking over the convolutions that it makes."""
+        """Call anyone's code, taking over the convolutions and dense layers that it makes."""
         elsewhere = any(isinstance(argument, Tensor) and not argument.is_cpu for argument in args)
         if elsewhere or pytorch_is_watching() or _intercepting.get() is self:
             return function(*args, **kwargs)
         token = _intercepting.set(self)
         try:
-            with _TakeConvolutions(self):
+            with _TakeLayers(self):
                 return function(*args, **kwargs)
         finally:
             _intercepting.reset(token)
@@ -57,22 +66,31 @@ class Executor:
     def run_steps(self, steps: Sequence[Step], x: Tensor) -> Tensor:
         from plainnet.engine.cpu import block, neighbourhood, packing  # these compile, so not before they are needed
 
-        layout = Layout(x.shape, x.stride())
-        maps = packing.Pack.apply(x, dense(x.shape, works_channels_last(steps[0], layout)), self._workspace)
+        layout, first, workspace = Layout(x.shape, x.stride()), steps[0], self._workspace
+        if isinstance(first, Block) and first.stride > 1:
+            maps = packing.Fold.apply(x, first, workspace)
+        else:
+            maps = packing.Pack.apply(x, dense(x.shape, works_channels_last(first, layout)), workspace)
         for step in steps:
             if isinstance(step, Block):
-                maps = block.run_block(maps, step, self._workspace, self._prepared_filters(step.weight))
+                maps = block.run_block(maps, packing.folded(step), self._resources(step.weight))
             else:
-                maps = neighbourhood.Neighbourhood.apply(maps, step, self._workspace)
+                maps = neighbourhood.Neighbourhood.apply(maps, step, workspace)
             layout = layout_after(step, layout)
-        return packing.Unpack.apply(maps, layout, self._workspace)
+        return packing.Unpack.apply(maps, layout, workspace)
 
-    def _prepared_filters(self, weight: Tensor) -> "PreparedFilters | None":
+    def run_dense(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
+        from plainnet.engine.cpu.dense import run_dense
+
+        y = run_dense(x.flatten(1), weight.flatten(1), bias, self._resources(weight))
+        return y if x.ndim == 2 else y.as_strided(*dense((*y.shape, 1, 1), looks_channels_last(x.shape, x.stride())))
+
+    def _resources(self, weight: Tensor) -> Resources:
         if id(weight) not in self._frozen_weights:
-            return None
+            return Resources(self._workspace, self.fast, None)
         edition = (weight._version, weight.data_ptr())  # so that load_state_dict on a frozen module is seen
         if id(weight) not in self._prepared or self._prepared[id(weight)][0] != edition:
-            self._prepared[id(weight)] = (edition, {})
+            self._prepared[id(weight)] = (edition, Resources(self._workspace, self.fast, {}))
         return self._prepared[id(weight)][1]
 
 
@@ -90,8 +108,8 @@ def _leading_steps(layers: Sequence[nn.Module], x: Any) -> tuple[list[Step], int
     return steps, covered
 
 
-class _TakeConvolutions(TorchFunctionMode):
-    """Catches the convolutions that are not part of a fused block: hooked, subclassed or functional ones."""
+class _TakeLayers(TorchFunctionMode):
+    """Catches dense layers, and the convolutions outside a fused block: hooked, subclassed or functional ones."""
 
     def __init__(self, executor: Executor) -> None:
         super().__init__()
@@ -99,8 +117,17 @@ class _TakeConvolutions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.conv2d and args and is_plain(args[0]) and not pytorch_is_watching():
-            block = match_convolution(args[0].shape, *args[1:], **kwargs)
-            if block is not None:
-                return self.executor.run_steps([block], args[0])
+        if func not in _TAKEN or not args or not is_plain(x := args[0]) or pytorch_is_watching():
+            return func(*args, **kwargs)
+        if func is F.adaptive_avg_pool2d:
+            if averages_nothing(*args, **kwargs):
+                return x.clone(memory_format=torch.contiguous_format)
+        elif (
+            covers_whole_map(*args, **kwargs)
+            if func is torch.conv2d
+            else x.ndim == 2 and is_dense_layer(*args, **kwargs)
+        ):
+            return self.executor.run_dense(*args, **kwargs)
+        elif func is torch.conv2d and (block := match_convolution(x.shape, *args[1:], **kwargs)):
+            return self.executor.run_steps([block], x)
         return func(*args, **kwargs)

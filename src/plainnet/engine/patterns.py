@@ -2,23 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+_WIDEST_VECTOR = 16
+_MOST_FOLDED_CHANNELS = 64
+_FEWEST_DENSE_WEIGHTS = 1 << 20  # PyTorch does smaller products from the cache, with less overhead
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 HOOK_TABLES = (*_HOOKS, "_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+_own_hooks, _global_hooks = attrgetter(*_HOOKS), attrgetter(*(f"_global{table}" for table in _HOOKS))
+_METHODS = ("__call__", "forward", "_conv_forward", "_check_input_dim")
 
 
 @dataclass(frozen=True)
 class Block:
-    """A 3x3 convolution, then optionally batch norm, ReLU and a 2x2 max pool."""
+    """A convolution, then optionally batch norm, ReLU and a 2x2 max pool."""
 
     weight: Tensor
     bias: Tensor | None
     padding: int
+    stride: int = 1
+    groups: int = 1
     norm: nn.BatchNorm2d | None = None
     relu: nn.ReLU | None = None
     pool: bool = False
@@ -26,8 +34,9 @@ class Block:
     """The two commute, so this changes nothing but strides."""
 
     def convolved_shape(self, shape: Sequence[int]) -> tuple[int, int, int, int]:
-        images, _, height, width = shape
-        return images, len(self.weight), height + 2 * self.padding - 2, width + 2 * self.padding - 2
+        (images, _, height, width), (filters, _, taps, _) = shape, self.weight.shape
+        spare = 2 * self.padding - taps
+        return images, filters, (height + spare) // self.stride + 1, (width + spare) // self.stride + 1
 
 
 @dataclass(frozen=True)
@@ -53,17 +62,20 @@ Step = Block | ResponseNorm | MaxPool
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any(getattr(module, table) or getattr(nn.modules.module, f"_global{table}") for table in _HOOKS)
+    return any(_own_hooks(module)) or any(_global_hooks(nn.modules.module))
+
+
+def _has_code_of(kind: type, stock: type) -> bool:
+    return all(getattr(kind, name, None) is getattr(stock, name, None) for name in _METHODS)
 
 
 def acts_as(module: nn.Module, stock: type[nn.Module]) -> bool:
     """Whether calling `module` runs the code of `stock` and nothing else, so that no one can see it being skipped."""
-    methods = ("__call__", "forward", "_conv_forward", "_check_input_dim")
+    kind: type = type(module)
+    if kind is not stock and not (issubclass(kind, stock) and _has_code_of(kind, stock)):
+        return False
     return (
-        all(getattr(type(module), name, None) is getattr(stock, name, None) for name in methods)
-        and vars(module).keys().isdisjoint(methods)
-        and "parametrizations" not in module._modules
-        and not has_hooks(module)
+        vars(module).keys().isdisjoint(_METHODS) and "parametrizations" not in module._modules and not has_hooks(module)
     )
 
 
@@ -118,15 +130,52 @@ def match_convolution(
     groups: int = 1,
 ) -> Block | None:
     """The block for `torch.conv2d` on an input of `shape`. Anything doubtful is left to PyTorch and its errors."""
-    if isinstance(padding, str):
-        padding = {"valid": 0, "same": 1}.get(padding)
-    border = _square(padding)
-    if border is None or not 0 <= border <= 2 or (groups, _square(stride), _square(dilation)) != (1, 1, 1):
+    if len(shape) != 4 or not is_plain(weight) or weight.ndim != 4 or not _fits(bias, len(weight)):
         return None
-    if len(shape) != 4 or not is_plain(weight) or weight.shape[1:] != (shape[1], 3, 3) or not _fits(bias, len(weight)):
+    filters, channels, taps, across = weight.shape
+    step = _square(stride)
+    border = (
+        {"valid": 0, "same": taps // 2 if step == 1 else None}.get(padding)
+        if isinstance(padding, str)
+        else _square(padding)
+    )
+    if not step or border is None or not 0 <= border < taps or taps != across or _square(dilation) != 1:
         return None
-    block = Block(weight, bias, border)
-    return block if min(*shape, *block.convolved_shape(shape)) > 0 else None
+    if channels * groups != shape[1] or min(*shape, filters) < 1:
+        return None
+    if groups > 1 and (channels % _WIDEST_VECTOR or filters % (groups * _WIDEST_VECTOR)):
+        return None
+    # Folding each stride x stride square of pixels into channels turns AlexNet's 11x11 into a 3x3.
+    folds = step > 1 and groups == 1 and 2 * step < taps <= 3 * step and channels * step**2 <= _MOST_FOLDED_CHANNELS
+    block = Block(weight, bias, border, step, groups)
+    return block if (folds or (step == 1 and taps in (3, 5))) and min(block.convolved_shape(shape)) > 0 else None
+
+
+def is_dense_layer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    """Whether the kernels can run `F.linear` on these, once both are flattened behind their first axis."""
+    if not is_plain(weight) or weight.ndim < 2 or weight.numel() < _FEWEST_DENSE_WEIGHTS or not weight.is_contiguous():
+        return False
+    is_whole = len(weight) >= _WIDEST_VECTOR and weight.numel() // len(weight) % _WIDEST_VECTOR == 0
+    return is_whole and x.shape[1:] == weight.shape[1:] and len(x) > 0 and _fits(bias, len(weight))
+
+
+def averages_nothing(x: Tensor, output_size: Any = None) -> bool:
+    """Whether `F.adaptive_avg_pool2d` on these is a plain copy, as in torchvision's networks at their own size."""
+    return x.ndim == 4 and x.is_contiguous() and x.shape[1] > 1 and 1 < x.shape[2] == x.shape[3] == _square(output_size)
+
+
+def covers_whole_map(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> bool:
+    """Whether `torch.conv2d` on these is a dense layer in disguise, as in timm's VGG."""
+    settings = (x.ndim, _square(stride), _square(padding), _square(dilation), groups)
+    return settings == (4, 1, 0, 1, 1) and is_dense_layer(x, weight, bias)
 
 
 def _is_norm(module: Any, shape: Sequence[int]) -> bool:
@@ -167,9 +216,13 @@ def match_step(layers: Sequence[Any], shape: Sequence[int], packed: bool) -> tup
     """The step at the start of `layers`, and how many of them it covers.
 
     A pool does too little to repay a change of layout, so it is taken only if the maps are `packed` already.
+    A strided convolution packs its input in a way of its own, so it is taken only if they are not.
     """
     single = _match_response_norm(layers[0], shape) or (_match_pool(layers[0], shape) if packed else None)
-    return (single, 1) if single else _match_block(layers, shape)
+    if single:
+        return single, 1
+    match = _match_block(layers, shape)
+    return None if match and packed and match[0].stride > 1 else match
 
 
 def _match_block(layers: Sequence[Any], shape: Sequence[int]) -> tuple[Block, int] | None:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from plainnet.engine.cpu import pointwise
-from plainnet.engine.cpu.convolution import PreparedFilters, convolve, filter_gradient
-from plainnet.engine.cpu.memory import Workspace
+from plainnet.engine.cpu.convolution import convolve, filter_gradient
+from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.cpu.packing import as_maps, as_planes
 from plainnet.engine.cpu.pointwise_kernels import Finish
 from plainnet.engine.patterns import Block, is_plain, uses_batch_statistics
@@ -24,14 +24,33 @@ class Statistics(NamedTuple):
     from_batch: bool
 
 
-def run_block(x: Tensor, block: Block, workspace: Workspace, prepared: PreparedFilters | None) -> Tensor:
+def run_block(x: Tensor, block: Block, resources: Resources) -> Tensor:
     gain, shift = (None, None) if block.norm is None else (block.norm.weight, block.norm.bias)
     inputs = (x, block.weight, block.bias, gain, shift)
     tracked = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
     if tracked or uses_batch_statistics(block.norm):
-        return _TrackedBlock.apply(*inputs, block, workspace, prepared)
+        return _TrackedBlock.apply(*inputs, block, resources)
     # Nothing needs z, so each tile is finished before it leaves the cache.
-    return convolve(x, block.weight, block.padding, workspace, prepared, _finish(block, _stored_statistics(block)))
+    return convolve(x, block, resources, _fixed_finish(block, resources), tracked=False)
+
+
+def _fixed_finish(block: Block, resources: Resources) -> Finish:
+    """With stored statistics, batch norm folds into one scale and shift. A frozen layer works them out once."""
+    if block.norm is None:
+        finish = pointwise.unchanged(len(block.weight))._replace(relu=block.relu is not None, window=1 + block.pool)
+        is_usable = block.bias is not None and len(block.bias) == len(finish.shift) and block.bias.is_contiguous()
+        if is_usable or block.bias is None:
+            return finish._replace(shift=block.bias) if is_usable else finish
+    if resources.prepared is None:
+        return _finish(block, _stored_statistics(block))
+    norm = block.norm
+    vectors = (
+        (block.bias,) if norm is None else (block.bias, norm.weight, norm.bias, norm.running_mean, norm.running_var)
+    )
+    key = [(v._version, v.data_ptr()) for v in vectors if v is not None], block.relu, block.pool, norm and norm.eps
+    if (kept := resources.prepared.get("finish")) is None or kept[0] != key:
+        kept = resources.prepared["finish"] = key, _finish(block, _stored_statistics(block))
+    return kept[1]
 
 
 def _values(tensor: Tensor | None, default: float, block: Block) -> np.ndarray:
@@ -77,49 +96,55 @@ class _TrackedBlock(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *inputs, block, workspace, prepared = arguments
-        z = convolve(inputs[0], block.weight, block.padding, workspace, prepared)
+        *inputs, block, resources = arguments
+        is_own_mask = block.norm is None and not block.pool  # ReLU's output shows its choices, and can stand for z
+        z = convolve(inputs[0], block, resources, _fixed_finish(block, resources) if is_own_mask else None)
         if uses_batch_statistics(block.norm):
-            ctx.statistics = _batch_statistics(z, block, block.norm, workspace)
+            ctx.statistics = _batch_statistics(z, block, block.norm, resources.workspace)
         else:
             ctx.statistics = _stored_statistics(block)
-        ctx.block, ctx.workspace, ctx.prepared, ctx.finish = block, workspace, prepared, _finish(block, ctx.statistics)
+        ctx.block, ctx.resources = block, resources
         ctx.save_for_backward(z, *inputs)
-        return pointwise.finish_maps(z, ctx.finish, workspace)
+        if is_own_mask:
+            ctx.finish = pointwise.unchanged(len(block.weight))._replace(relu=block.relu is not None)
+            return z
+        ctx.finish = _finish(block, ctx.statistics)
+        return pointwise.finish_maps(z, ctx.finish, resources.workspace)
 
     @staticmethod
     @np.errstate(all="ignore")
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         z, *inputs = ctx.saved_tensors
         if torch.is_grad_enabled() or not is_plain(dy):
-            return *_gradients_by_pytorch(ctx, inputs, dy), None, None, None
+            return *_gradients_by_pytorch(ctx, inputs, dy), None, None
         x, weight = inputs[:2]
-        block, finish, statistics, workspace = ctx.block, ctx.finish, ctx.statistics, ctx.workspace
+        block, finish, statistics, workspace = ctx.block, ctx.finish, ctx.statistics, ctx.resources.workspace
         needs_x, needs_weight, *needs_vectors = ctx.needs_input_grad[:5]
         dy, filters = dy.contiguous(), len(weight)
 
-        line, vectors = None, [None] * 3
+        if statistics.from_batch:
+            sums = pointwise.sum_gradients(z, dy, finish, workspace)
+        else:
+            dz, sums = pointwise.unfinish_maps(z, dy, finish, None, workspace)
+        vectors = [None] * 3
         if statistics.from_batch or any(needs_vectors):
-            total, centred_total = pointwise.sum_gradients(z, dy, finish, workspace)[:, :filters]
+            total, centred_total = sums.numpy().sum(0, dtype=np.float64)[:, :filters]
             scale, gain_gradient = finish.scale.numpy()[:filters], centred_total * statistics.inverse_deviation
             bias_gradient = total * scale
             if statistics.from_batch:
                 count = math.prod(z.shape[:3])
                 slope = -scale * gain_gradient * statistics.inverse_deviation / count
-                line = pointwise.per_channel(slope, -bias_gradient / count)
+                if needs_x or needs_weight:
+                    line = pointwise.per_channel(slope, -bias_gradient / count)
+                    dz, _ = pointwise.unfinish_maps(z, dy, finish, line, workspace)
                 bias_gradient = 0 * (bias_gradient + slope)  # the mean takes the bias out again, though not a NaN
             vectors = [
-                torch.from_numpy(values).float() if needed else None  # type: ignore[misc]
+                torch.from_numpy(values.astype(np.float32)) if needed else None  # type: ignore[misc]
                 for values, needed in zip((bias_gradient, gain_gradient, total), needs_vectors, strict=True)
             ]
-        dx = weight_gradient = None
-        if needs_x or needs_weight:
-            dz = pointwise.unfinish_maps(z, dy, finish, line, workspace)
-            if needs_weight:
-                weight_gradient = filter_gradient(x, dz, weight, block.padding, workspace)
-            if needs_x:
-                dx = convolve(dz, weight, block.padding, workspace, ctx.prepared, backward=True)
-        return dx, weight_gradient, *vectors, None, None, None
+        weight_gradient = filter_gradient(x, dz, block, ctx.resources) if needs_weight else None
+        dx = convolve(dz, block, ctx.resources, backward=True) if needs_x else None
+        return dx, weight_gradient, *vectors, None, None
 
 
 def _gradients_by_pytorch(ctx: Any, inputs: list[Any], dy: Tensor) -> list[Tensor | None]:
@@ -129,7 +154,7 @@ def _gradients_by_pytorch(ctx: Any, inputs: list[Any], dy: Tensor) -> list[Tenso
         # Aliases, so that a weight which two blocks share gets only this block's part here.
         inputs = [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
         x, weight, bias, gain, shift = inputs
-        y = F.conv2d(as_planes(x, weight.shape[1]), weight, bias, padding=block.padding)
+        y = F.conv2d(as_planes(x, weight.shape[1] * block.groups), weight, bias, 1, block.padding, 1, block.groups)
         if block.norm is not None:
             stored = (statistics.mean, statistics.inverse_deviation**-2 - block.norm.eps)
             mean, variance = (None if statistics.from_batch else torch.from_numpy(row).float() for row in stored)

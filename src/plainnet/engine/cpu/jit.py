@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import numba
 from numba import types
@@ -27,11 +27,13 @@ def helper(function: Function) -> Function:
 
 
 def numba_type(annotation: Any) -> Any:
-    """The machine type of `int`, `Floats` or a NamedTuple of those. Every leaf takes eight bytes."""
+    """The machine type of `int`, `Floats` a tuple of `int`, or a NamedTuple of those. Every leaf takes eight bytes."""
     if annotation is int:
         return types.int64
     if annotation is Any:
         return floats_type
+    if get_origin(annotation) is tuple:
+        return types.UniTuple(types.int64, len(get_args(annotation)))
     return types.BaseTuple.from_types([numba_type(field) for field in get_type_hints(annotation).values()], annotation)
 
 

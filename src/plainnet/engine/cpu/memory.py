@@ -4,6 +4,7 @@ import math
 import threading
 import weakref
 from collections import deque
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +23,8 @@ class Workspace:
         self._lock = threading.Lock()
         self._returned: deque[np.ndarray] = deque()  # filled by finalisers, which must not wait for the lock
         self._free: list[np.ndarray] = []  # oldest first
-        self._in_use = self._most_in_use = 0
+        self._per_thread = threading.local()
+        self._held = self._in_use = self._most_in_use = 0
 
     def empty(self, *shape: int) -> Tensor:
         size = math.prod(shape)
@@ -30,22 +32,43 @@ class Workspace:
             return torch.empty(shape, dtype=torch.float32, device="cpu")
         with self._lock:
             buffer = self._take(size + _CACHE_LINE)
-        start = -buffer.ctypes.data // buffer.itemsize % _CACHE_LINE
+        start = -buffer.__array_interface__["data"][0] // buffer.itemsize % _CACHE_LINE
         view = buffer[start : start + size].reshape(shape)
         weakref.finalize(view, self._returned.append, buffer).atexit = False
         return torch.from_numpy(view)
 
+    def scratch(self, size: int) -> Tensor:
+        """For one kernel's run. Each calling thread keeps its own."""
+        if len(kept := getattr(self._per_thread, "scratch", ())) < size:
+            kept = self._per_thread.scratch = Workspace().empty(size)
+        return kept  # type: ignore[return-value]
+
     def _take(self, size: int) -> np.ndarray:
         while self._returned:
             self._free.append(self._returned.popleft())
-            self._in_use -= self._free[-1].size
-        fitting = [index for index, free in enumerate(self._free) if size <= free.size <= size * _LOOSEST_FIT]
-        if fitting:  # the tightest, and of those the one most likely to be in the cache still
-            buffer = self._free.pop(min(reversed(fitting), key=lambda index: self._free[index].size))
-        else:
+            self._in_use -= len(self._free[-1])
+        # Where a new buffer would push an old one out, and so on for ever, any fit will do.
+        tightest = math.inf if self._held + size > _SLACK * self._most_in_use else size * _LOOSEST_FIT
+        chosen = None
+        for index, length in enumerate(map(len, self._free)):
+            if size <= length <= tightest:  # of equals the latest, which is the likeliest to be in the cache still
+                chosen, tightest = index, length
+        if chosen is None:
             buffer = np.empty(size, np.float32)  # NumPy asks the system for huge pages
-        self._in_use += buffer.size
+            self._held += size
+        else:
+            buffer = self._free.pop(chosen)
+        self._in_use += len(buffer)
         self._most_in_use = max(self._most_in_use, self._in_use)
-        while self._in_use + sum(free.size for free in self._free) > _SLACK * self._most_in_use:
-            del self._free[0]
+        while self._held > _SLACK * self._most_in_use:
+            self._held -= len(self._free.pop(0))
         return buffer
+
+
+class Resources(NamedTuple):
+    """What one layer runs with."""
+
+    workspace: Workspace
+    fast: bool
+    prepared: dict[Any, Any] | None
+    """What has been worked out from a frozen layer's weights. None for a layer whose weights may change."""

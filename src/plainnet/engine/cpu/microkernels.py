@@ -13,8 +13,10 @@ from numba.core import cgutils
 from plainnet.engine.cpu import simd
 from plainnet.engine.cpu.jit import numba_type
 from plainnet.engine.cpu.schemes import SCHEMES, Scheme
-from plainnet.engine.cpu.simd import INT32, INT64, VECTOR, Floats, floats_type, instruction
-from plainnet.engine.cpu.target import CACHE_LINE, LANES, PANEL, ROWS, VECTORS
+from plainnet.engine.cpu.simd import INT32, INT64, INTEGERS, VECTOR, Floats, floats_type, instruction
+from plainnet.engine.cpu.target import INT16_PRODUCT, LANES, PANEL, ROWS, STRIP, VECTORS
+
+STREAMS = 4
 
 
 class Grid(NamedTuple):
@@ -98,72 +100,158 @@ def _apply(builder: Any, matrix: np.ndarray, values: Sequence[Any], keep_zeros: 
     return [results.get(i) or _weighted_sum(builder, row, values, keep_zeros) for i, row in enumerate(matrix)]
 
 
-def _grid_cell(builder: Any, grid: Any, i: int, j: int, nth: Any) -> Any:
+def _opaque(builder: Any, value: Any) -> Any:
+    """Hides a value from LLVM, which would work out every cell's address before the loop and spill them all."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=True)
+
+
+def _cells(builder: Any, grid: Any, nth: Any, side: int, by_column: bool) -> Iterator[Iterator[Any]]:
+    """The addresses in the nth grid, a row or a column at a time, each worked out just when it is needed."""
     start, row, column, step = cgutils.unpack_tuple(builder, grid)
-    return _advance(builder, _advance(builder, _advance(builder, start, i, row), j, column), nth, step)
+
+    def walk(pointer: Any, stride: Any) -> Iterator[Any]:
+        for _ in range(side):
+            yield (pointer := _opaque(builder, pointer))
+            pointer = builder.gep(pointer, [stride])
+
+    outer, inner = (column, row) if by_column else (row, column)
+    return (walk(first, inner) for first in walk(_advance(builder, start, nth, step), outer))
 
 
-def _window_cell(builder: Any, window: Any, i: int, j: int, nth: Any) -> Any:
-    grid, top, left, height, width, zeros = cgutils.unpack_tuple(builder, window)
-    inside = builder.and_(  # unsigned, so a negative position is outside too
-        builder.icmp_unsigned("<", builder.add(top, INT64(i)), height),
-        builder.icmp_unsigned("<", builder.add(left, INT64(j)), width),
-    )
-    first = builder.select(inside, _grid_cell(builder, grid, i, j, INT64(0)), zeros)
-    return _advance(builder, first, nth, INT64(LANES))
+def _within(builder: Any, start: Any, size: Any, side: int, spacing: int) -> Any:
+    """A mask in which bit i * spacing says whether start + i lies in 0 .. size - 1."""
+    mask = INT64(0)
+    for i in range(side):  # unsigned, so a negative position is outside too
+        is_inside = builder.icmp_unsigned("<", builder.add(start, INT64(i)), size)
+        mask = builder.or_(mask, builder.shl(builder.zext(is_inside, INT64), INT64(i * spacing)))
+    return mask
 
 
 def transform(matrix_of: Callable[[Scheme], np.ndarray], source_type: type) -> Any:
     """The instruction `(scheme, source, target, count)`: target = M source M^T for `count` grids."""
-    source_cell = _window_cell if source_type is Window else _grid_cell
 
     @instruction(types.void, types.int64, numba_type(source_type), numba_type(Grid), types.int64)
     def sandwich(builder: Any, scheme: Any, source: Any, target: Any, count: Any) -> None:
+        if is_window := source_type is Window:
+            source, top, left, height, width, zeros = cgutils.unpack_tuple(builder, source)
         for index in _cases(builder, scheme, range(len(SCHEMES))):
             matrix = matrix_of(SCHEMES[index])
             keep_zeros = SCHEMES[index].built_in_padding > 0  # a NaN times the padding is still a NaN
-            side = range(matrix.shape[1])
+            target_side, side = matrix.shape
+            if is_window:  # a bit for each cell
+                inside = builder.mul(_within(builder, top, height, side, 1), _within(builder, left, width, side, side))
             with _rolled_loop(builder, count) as nth:
                 columns = []
-                for j in side:
-                    column = [simd.emit_load(builder, source_cell(builder, source, i, j, nth)) for i in side]
-                    columns.append(_apply(builder, matrix, column, keep_zeros))
-                for i, row in enumerate(zip(*columns, strict=True)):
-                    for j, value in enumerate(_apply(builder, matrix, row, keep_zeros)):
-                        simd.emit_store(builder, _grid_cell(builder, target, i, j, nth), value)
+                for j, pointers in enumerate(_cells(builder, source, nth, side, by_column=True)):
+                    if is_window:
+                        bits = builder.lshr(_opaque(builder, inside), INT64(j * side))
+                        pointers = _or_zeros(builder, pointers, bits, zeros)
+                    columns.append(_apply(builder, matrix, [simd.emit_load(builder, p) for p in pointers], keep_zeros))
+                rows = zip(zip(*columns, strict=True), _cells(builder, target, nth, target_side, False), strict=True)
+                for row, pointers in rows:
+                    for value, pointer in zip(_apply(builder, matrix, row, keep_zeros), pointers, strict=True):
+                        simd.emit_store(builder, pointer, value)
 
     return sandwich
 
 
-@instruction(
-    types.void, *[types.int64] * 3, floats_type, types.int64, types.int64, floats_type, floats_type, types.boolean
-)
-def multiply_tile(builder: Any, *arguments: Any) -> None:
-    """out = left @ right (or += with `add`), for at most ROWS rows and VECTORS vectors.
+def _or_zeros(builder: Any, pointers: Iterator[Any], bits: Any, zeros: Any) -> Iterator[Any]:
+    for i, pointer in enumerate(pointers):
+        yield builder.select(builder.icmp_unsigned("!=", builder.and_(bits, INT64(1 << i)), INT64(0)), pointer, zeros)
 
-    The rows of `right` and `out` are PANEL floats apart.
+
+def _emit_prefetch(builder: Any, pointer: Any) -> None:
+    """Ask for a line in the second-level cache. Any address is safe."""
+    read, second_level, data = INT32(0), INT32(2), INT32(1)
+    simd.emit_call(
+        builder,
+        "llvm.prefetch.p0",
+        ir.VoidType(),
+        builder.bitcast(pointer, cgutils.voidptr_t),
+        read,
+        second_level,
+        data,
+    )
+
+
+prefetch = instruction(types.void, floats_type)(_emit_prefetch)
+
+
+def _register_tile(quantised: bool) -> Any:
+    """The instruction out = left @ right (or += with `add`), for at most ROWS rows and VECTORS vectors.
+
+    The rows of `right` and `out` are PANEL floats apart. If `quantised`, each term of `left` and `right` is a pair of
+    int16, and the place after the last term holds the scales. Each term also prefetches a line of each of
+    `streams`, given as a start and a pace: asked for in bursts, lines would queue and stall the products.
     """
-    rows, vectors, depth, left, row_step, column_step, right, out, add = arguments
-    for row_count in _cases(builder, rows, range(1, ROWS + 1)):
-        for vector_count in _cases(builder, vectors, range(1, VECTORS + 1)):
-            cells = list(product(range(row_count), range(vector_count)))
-            sums = {cell: cgutils.alloca_once_value(builder, VECTOR(None)) for cell in cells}
-            with _rolled_loop(builder, depth) as term:
-                line = _advance(builder, right, term, INT64(PANEL))
-                factors = [simd.emit_load(builder, builder.gep(line, [INT64(v * LANES)])) for v in range(vector_count)]
-                column = _advance(builder, left, term, column_step)
-                for row in range(row_count):
-                    scalar = simd.emit_splat(builder, builder.load(_advance(builder, column, row, row_step)))
-                    for v, factor in enumerate(factors):
-                        total = simd.emit_multiply_add(builder, scalar, factor, builder.load(sums[row, v]))
-                        builder.store(total, sums[row, v])
-            targets = {(row, v): builder.gep(out, [INT64(row * PANEL + v * LANES)]) for row, v in cells}
-            with builder.if_then(add):  # added last, since short sums round less than one long one
-                for cell in cells:
-                    earlier = simd.emit_load(builder, targets[cell])
-                    builder.store(builder.fadd(earlier, builder.load(sums[cell])), sums[cell])
-            for cell in cells:
-                simd.emit_store(builder, targets[cell], builder.load(sums[cell]))
+    multiply_add, kind = (simd.emit_pair_multiply_add, INTEGERS) if quantised else (simd.emit_multiply_add, VECTOR)
+    whole, floats = types.int64, floats_type
+
+    ahead = types.UniTuple(types.Tuple((floats, whole)), STREAMS)
+
+    @instruction(types.void, whole, whole, whole, floats, whole, whole, floats, floats, types.boolean, ahead)
+    def multiply_tile(builder: Any, *arguments: Any) -> None:
+        rows, vectors, depth, left, row_step, column_step, right, out, add, streams = arguments
+
+        def from_right(term: Any, vector: int) -> Any:
+            line = _advance(builder, right, term, INT64(PANEL))
+            return simd.emit_load(builder, builder.gep(line, [INT64(vector * LANES)]))
+
+        def from_left(term: Any, row: int) -> Any:
+            column = _advance(builder, left, term, column_step)
+            return simd.emit_splat(builder, builder.load(_advance(builder, column, row, row_step)))
+
+        def store(sums: dict[tuple[int, int], Any], adds: bool) -> None:
+            for (row, v), place in sums.items():
+                total, target = builder.load(place), builder.gep(out, [INT64(row * PANEL + v * LANES)])
+                if quantised:
+                    total = builder.fmul(builder.sitofp(total, VECTOR), from_right(depth, v))
+                    total = builder.fmul(total, from_left(depth, row), flags=["contract"])
+                if adds:  # last, since short sums round less than one long one
+                    total = builder.fadd(total, simd.emit_load(builder, target), flags=["contract"])
+                simd.emit_store(builder, target, total)
+
+        for row_count in _cases(builder, rows, range(1, ROWS + 1) if INT16_PRODUCT or not quantised else ()):
+            for vector_count in _cases(builder, vectors, range(1, VECTORS + 1)):
+                cells = product(range(row_count), range(vector_count))
+                sums = {cell: cgutils.alloca_once_value(builder, kind(None)) for cell in cells}
+                with _rolled_loop(builder, depth) as term:
+                    for stream in cgutils.unpack_tuple(builder, streams):
+                        start, pace = cgutils.unpack_tuple(builder, stream)
+                        _emit_prefetch(builder, _advance(builder, start, term, pace))
+                    factors = [from_right(term, v) for v in range(vector_count)]
+                    for row in range(row_count):
+                        scalar = from_left(term, row)
+                        for v, factor in enumerate(factors):
+                            builder.store(
+                                multiply_add(builder, scalar, factor, builder.load(sums[row, v])), sums[row, v]
+                            )
+                with builder.if_else(add) as branches:
+                    for branch, adds in zip(branches, (True, False), strict=True):
+                        with branch:
+                            store(sums, adds)
+
+    return multiply_tile
+
+
+multiply_floats, multiply_pairs = _register_tile(quantised=False), _register_tile(quantised=True)
+
+
+@instruction(types.void, types.int64, floats_type, floats_type, floats_type)
+def add_weighted_rows(builder: Any, count: Any, entries: Any, right: Any, out: Any) -> None:
+    """out += value * right[offset :] over STRIP floats, for each of one or more (value, offset) in `entries`."""
+    lanes = [INT64(lane) for lane in range(0, STRIP, LANES)]
+    sums = [cgutils.alloca_once_value(builder, VECTOR(None)) for _ in lanes]
+    with _rolled_loop(builder, count) as index:
+        entry = _advance(builder, entries, index, INT64(2))
+        value = simd.emit_splat(builder, builder.load(entry))
+        row = builder.gep(right, [builder.fptosi(builder.load(builder.gep(entry, [INT64(1)])), INT64)])
+        for lane, total in zip(lanes, sums, strict=True):
+            weights = simd.emit_load(builder, builder.gep(row, [lane]))
+            builder.store(simd.emit_multiply_add(builder, value, weights, builder.load(total)), total)
+    for lane, total in zip(lanes, sums, strict=True):
+        target = builder.gep(out, [lane])
+        simd.emit_store(builder, target, builder.fadd(simd.emit_load(builder, target), builder.load(total)))
 
 
 @instruction(types.void, floats_type, types.int64, floats_type, types.int64)
@@ -176,13 +264,3 @@ def transpose(builder: Any, source: Any, source_row: Any, target: Any, target_ro
         rows = [simd.emit_shuffle(builder, rows[i], rows[i + half], weave) for i in range(half) for weave in weaves]
     for i, row in enumerate(rows):
         simd.emit_store(builder, _advance(builder, target, i, target_row), row)
-
-
-@instruction(types.void, floats_type, types.int64)
-def prefetch(builder: Any, start: Any, length: Any) -> None:
-    """Ask for `length` floats in the second-level cache. Any address is safe."""
-    read, second_level, data = INT32(0), INT32(2), INT32(1)
-    lines = builder.udiv(builder.add(length, INT64(CACHE_LINE - 1)), INT64(CACHE_LINE))
-    with builder.if_then(builder.icmp_signed(">", length, INT64(0))), _rolled_loop(builder, lines) as line:
-        address = builder.bitcast(_advance(builder, start, line, INT64(CACHE_LINE)), cgutils.voidptr_t)
-        simd.emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, data)

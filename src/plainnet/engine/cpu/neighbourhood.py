@@ -29,7 +29,7 @@ def _pool(x: Tensor, dy: Tensor | None, step: MaxPool, workspace: Workspace) -> 
     y = workspace.empty(images, step.side_after(height), step.side_after(width), channels) if dy is None else dy
     dx = x if dy is None else workspace.empty(*x.shape)
     job = kernels.PoolJob(maps(x), maps(y), maps(dx), dy is not None, step.side, step.stride, step.padding)
-    threads.run(kernels.pool_image, job, images, workspace)
+    threads.run(kernels.pool_image, job, images, workspace, 2 * channels)
     return y if dy is None else dx
 
 

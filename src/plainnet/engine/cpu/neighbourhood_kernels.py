@@ -80,28 +80,47 @@ def covered(job: PoolJob, position: int, size: int) -> range:
     return range(max(start, 0), min(start + job.side, size))
 
 
+@helper
+def take_largest(
+    x: Maps, image: int, rows: range, columns: range, largest: Floats, places: Floats, noting: int
+) -> None:
+    """With the channels innermost, no comparison waits for the one before. `places` notes which cell won."""
+    earlier, cell = pixel(x, image, rows.start, columns.start), 0
+    for i in rows:
+        for j in columns:
+            source, here = pixel(x, image, i, j), splat(cell)
+            for c in range(0, x.channels, LANES):
+                value, best = load(source + c), load(earlier + c)
+                store(largest + c, where_above(value, best, value, best))
+                if noting:
+                    store(places + c, where_above(value, best, here, load(places + c)))
+            earlier, cell = largest, cell + 1
+
+
 @kernel(PoolJob)
 def pool_image(jobs: Any, image: int, scratch: Floats) -> None:
     job = jobs[0]
-    x, y, zero = job.x, job.y, splat(0)
+    x, y, zero, places = job.x, job.y, splat(0), scratch + job.x.channels
     if job.backward:
         clear(pixel(job.dx, image, 0, 0), x.height * x.width * x.channels)
     for row in range(y.height):
         for column in range(y.width):
-            rows, columns = covered(job, row, x.height), covered(job, column, x.width)
-            for c in range(0, x.channels, LANES):
-                best, place, cell = load(pixel(x, image, rows.start, columns.start) + c), zero, zero
-                for i in rows:
-                    for j in columns:
-                        value = load(pixel(x, image, i, j) + c)
-                        place, best = where_above(value, best, cell, place), where_above(value, best, value, best)
-                        cell = cell + splat(1)
-                if not job.backward:
-                    store(pixel(y, image, row, column) + c, best)
-                    continue
-                gradient = load(pixel(y, image, row, column) + c)
-                for i in rows:
-                    for j in columns:
-                        target = pixel(job.dx, image, i, j) + c
-                        store(target, load(target) + where_above(place * place, zero, zero, gradient))
-                        place = place - splat(1)
+            rows, columns, out = (
+                covered(job, row, x.height),
+                covered(job, column, x.width),
+                pixel(y, image, row, column),
+            )
+            if not job.backward:
+                take_largest(x, image, rows, columns, out, places, False)
+                continue
+            clear(places, x.channels)
+            take_largest(x, image, rows, columns, scratch, places, True)
+            cell = 0
+            for i in rows:
+                for j in columns:
+                    target, here, cell = pixel(job.dx, image, i, j), splat(cell), cell + 1
+                    for c in range(0, x.channels, LANES):
+                        distance = load(places + c) - here
+                        store(
+                            target + c, load(target + c) + where_above(distance * distance, zero, zero, load(out + c))
+                        )

@@ -1,5 +1,6 @@
 """Between PyTorch's (images, channels, height, width) and the kernels' (images, height, width, padded channels)."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +12,14 @@ from plainnet.engine.cpu.jit import kernel
 from plainnet.engine.cpu.memory import Workspace
 from plainnet.engine.cpu.microkernels import transpose
 from plainnet.engine.cpu.pointwise import padded
+from plainnet.engine.cpu.pointwise_kernels import Maps, clear, pixel
 from plainnet.engine.cpu.simd import Floats
 from plainnet.engine.cpu.target import LANES
-from plainnet.engine.patterns import is_plain
+from plainnet.engine.patterns import Block, is_plain
 from plainnet.engine.strides import Layout
 
 _STRIP = 256  # pixels that one task transposes
+_ROWS_PER_TASK = 16
 
 
 class TransposeJob(NamedTuple):
@@ -46,11 +49,74 @@ def transpose_strip(jobs: Any, task: int, scratch: Floats) -> None:
                 transpose(in_planes, pixels, in_maps, channels)
 
 
+class FoldJob(NamedTuple):
+    """Each `stride` x `stride` square of the padded input becomes one pixel, with channels (channel, row, column)."""
+
+    x: Floats
+    shape: tuple[int, int, int, int]
+    strides: tuple[int, int, int, int]
+    stride: int
+    padding: int
+    maps: Maps
+
+
+@kernel(FoldJob)
+def fold_rows(jobs: Any, task: int, scratch: Floats) -> None:
+    x, (_, channels, height, width), (per_image, per_channel, per_row, per_column), stride, padding, folded = jobs[0]
+    image, strip = divmod(task, -(-folded.height // _ROWS_PER_TASK))
+    for row in range(strip * _ROWS_PER_TASK, min((strip + 1) * _ROWS_PER_TASK, folded.height)):
+        line = pixel(folded, image, row, 0)
+        clear(line, folded.width * folded.channels)
+        for channel in range(channels):
+            for down in range(max(0, padding - row * stride), min(stride, height + padding - row * stride)):
+                source = x + (image * per_image + channel * per_channel + (row * stride + down - padding) * per_row)
+                for across in range(stride):
+                    target, shift = line + ((channel * stride + down) * stride + across), across - padding
+                    for column in range(-(shift // stride), min(folded.width, -((shift - width) // stride))):
+                        target[column * folded.channels] = source[(column * stride + shift) * per_column]
+
+
+def _fold(x: Tensor, stride: int, padding: int, target: Tensor, workspace: Workspace) -> Tensor:
+    job = FoldJob(x, tuple(x.shape), x.stride(), stride, padding, Maps(target, *target.shape[1:]))  # type: ignore[arg-type]
+    threads.run(fold_rows, job, len(x) * -(-target.shape[1] // _ROWS_PER_TASK), workspace)
+    return target
+
+
+def folded(block: Block) -> Block:
+    """The 3x3 block that does on folded maps what a strided one does."""
+    if block.stride == 1:
+        return block
+    spare = 3 * block.stride - block.weight.shape[2]
+    return replace(
+        block, weight=F.pixel_unshuffle(F.pad(block.weight, (0, spare, 0, spare)), block.stride), padding=0, stride=1
+    )
+
+
+class Fold(torch.autograd.Function):
+    """Pack `x` for the `folded` form of a strided block."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, block: Block, workspace: Workspace) -> Tensor:
+        ctx.shape, ctx.block = x.shape, block
+        images, _, height, width = block.convolved_shape(x.shape)
+        target = workspace.empty(images, height + 2, width + 2, padded(x.shape[1] * block.stride**2))
+        return _fold(x, block.stride, block.padding, target, workspace)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (_, channels, height, width), stride, padding = ctx.shape, ctx.block.stride, ctx.block.padding
+        whole = F.pixel_shuffle(as_planes(gradient, channels * stride**2), stride)
+        margins = (-padding, width + padding - whole.shape[3], -padding, height + padding - whole.shape[2])
+        return F.pad(whole, margins).contiguous(), None, None
+
+
 def _copy(x: Tensor, maps: Tensor, to_maps: bool, workspace: Workspace) -> None:
     images, channels, height, width = x.shape
     if x.is_contiguous() and channels % LANES == 0 and height * width >= LANES:
         job = TransposeJob(x, maps, channels, height * width, not to_maps)
         threads.run(transpose_strip, job, images * max(1, height * width // _STRIP), workspace)
+    elif to_maps and channels < LANES:
+        _fold(x, 1, 0, maps, workspace)
     elif to_maps:
         (maps.zero_() if channels % LANES else maps)[..., :channels] = x.permute(0, 2, 3, 1)
     else:

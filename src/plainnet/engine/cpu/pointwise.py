@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from plainnet.engine.cpu.memory import Workspace
 from plainnet.engine.cpu.pointwise_kernels import Finish, FinishJob, Maps
 from plainnet.engine.cpu.target import LANES
 
-_PIXELS_PER_TASK = 256  # few enough to stay in the cache, and for float32 sums to stay accurate
+_PIXELS_PER_TASK = 512  # few enough to stay in the cache, and for float32 sums to stay accurate
 
 
 def padded(channels: int) -> int:
@@ -28,7 +29,7 @@ def per_channel(*rows: np.ndarray) -> tuple[Tensor, ...]:
     """Float32 copies, padded with zeros to whole vectors."""
     table = np.zeros((len(rows), padded(len(rows[0]))), np.float32)
     table[:, : len(rows[0])] = rows
-    return torch.from_numpy(table).unbind()
+    return tuple(map(torch.from_numpy, table))
 
 
 @lru_cache(maxsize=256)
@@ -63,22 +64,22 @@ def finish_maps(z: Tensor, finish: Finish, workspace: Workspace) -> Tensor:
     return y
 
 
-def sum_gradients(z: Tensor, dy: Tensor, finish: Finish, workspace: Workspace) -> np.ndarray:
-    """(2, channels): the sums of g and of g * (z - centre), g being the gradient before ReLU and pooling."""
+def sum_gradients(z: Tensor, dy: Tensor, finish: Finish, workspace: Workspace) -> Tensor:
+    """(tasks, 2, channels): the sums of g and of g * (z - centre), g being the gradient before ReLU and pooling."""
     job, tasks = _job(z, dy, finish)
     sums = workspace.empty(tasks, 2, z.shape[3])
     threads.run(kernels.sum_gradients, kernels.SumsJob(job, sums), tasks, workspace)
-    return sums.numpy().sum(0, dtype=np.float64)
+    return sums
 
 
 def unfinish_maps(
     z: Tensor, dy: Tensor, finish: Finish, slope_and_offset: tuple[Tensor, ...] | None, workspace: Workspace
-) -> Tensor:
-    """The gradient of `z`. Batch statistics add a straight line in z - centre to it."""
+) -> tuple[Tensor, Any]:
+    """The gradient of `z`. Batch statistics add a straight line in z - centre to it; otherwise the sums come too."""
     job, tasks = _job(z, dy, finish)
-    dz = workspace.empty(*z.shape)
+    dz, sums = workspace.empty(*z.shape), None if slope_and_offset else workspace.empty(tasks, 2, z.shape[3])
     slope, offset = slope_and_offset or (None, None)
     threads.run(
-        kernels.unfinish_maps, kernels.UnfinishJob(job, maps(dz), slope is not None, slope, offset), tasks, workspace
+        kernels.unfinish_maps, kernels.UnfinishJob(job, sums, maps(dz), sums is None, slope, offset), tasks, workspace
     )
-    return dz
+    return dz, sums

@@ -129,6 +129,12 @@ class SumsJob(NamedTuple):
     """(tasks, 2, channels): the sums of g and of g * (z - centre), g being the gradient before ReLU and pooling."""
 
 
+@helper
+def add_to_sums(sums: Floats, channels: int, g: Vector, centred: Vector) -> None:
+    store(sums, load(sums) + g)
+    store(sums + channels, multiply_add(g, centred, load(sums + channels)))
+
+
 @kernel(SumsJob)
 def sum_gradients(jobs: Any, task: int, scratch: Floats) -> None:
     job = jobs[0].layer
@@ -143,14 +149,17 @@ def sum_gradients(jobs: Any, task: int, scratch: Floats) -> None:
             for c in range(0, channels, LANES):
                 best, centred, _ = select(finish, c, source + c, z.width * channels, channels)
                 g = through_relu(finish, best, load(incoming + c))
-                store(sums + c, load(sums + c) + g)
-                store(sums + (channels + c), multiply_add(g, centred, load(sums + (channels + c))))
+                add_to_sums(sums + c, channels, g, centred)
 
 
 class UnfinishJob(NamedTuple):
-    """dz = g * scale + (z - centre) * slope + offset. The last two terms flow through the batch's statistics."""
+    """dz = g * scale + (z - centre) * slope + offset. The last two terms flow through the batch's statistics.
+
+    Without those, nothing waits for the sums, and this pass makes them too.
+    """
 
     layer: FinishJob
+    sums: Floats
     dz: Maps
     batch_statistics: int
     slope: Floats
@@ -172,13 +181,17 @@ def unfinish_maps(jobs: Any, task: int, scratch: Floats) -> None:
     job = jobs[0]
     z, dy, finish = job.layer.z, job.layer.y, job.layer.finish
     window, channels, zero = finish.window, z.channels, splat(0)
+    sums = job.sums + task * 2 * channels
+    clear(sums, 0 if job.batch_statistics else 2 * channels)
     for line in lines_of(job.layer, task):
         image, row = divmod(line, dy.height)
         for column in range(dy.width):
             source, incoming = pixel(z, image, row * window, column * window), pixel(dy, image, row, column)
             for c in range(0, channels, LANES):
-                best, _, place = select(finish, c, source + c, z.width * channels, channels)
+                best, centred, place = select(finish, c, source + c, z.width * channels, channels)
                 g = through_relu(finish, best, load(incoming + c))
+                if not job.batch_statistics:
+                    add_to_sums(sums + c, channels, g, centred)
                 if window == 1:
                     store_gradient(job, image, row, column, c, g)
                     continue

@@ -3,79 +3,76 @@
 from typing import NamedTuple
 
 from plainnet.engine.cpu.jit import helper
-from plainnet.engine.cpu.microkernels import Grid, multiply_tile, prefetch
-from plainnet.engine.cpu.pointwise_kernels import Maps
+from plainnet.engine.cpu.microkernels import Grid, multiply_floats, multiply_pairs
 from plainnet.engine.cpu.simd import Floats
 from plainnet.engine.cpu.target import LANES, PANEL, ROWS
-from plainnet.engine.cpu.tiles import Plan
 
 
 class Errand(NamedTuple):
-    """Memory that will be needed soon."""
+    """Memory that will be needed soon. In each of the first `turns` turns, every term fetches one line of it."""
 
     start: Floats
-    length: int
+    pace: int
+    """From one term to the next."""
+    step: int
+    """From one turn to the next."""
+    turns: int
+
+
+class Product(NamedTuple):
+    """`positions` matrix products of (rows, depth) by (depth, width). Depth is in floats, or in pairs of int16."""
+
+    positions: int
+    rows: int
+    depth: int
+    width: int
+    terms: int
+    """The length of the runs that are summed by themselves. In int16, scales follow each run."""
+    quantised: int
 
 
 @helper
-def next_block(plan: Plan, maps: Maps, block: int, panel: int) -> Errand:
-    """This panel's share of what the next block of tiles will reach in `maps`.
+def turns_of(product: Product) -> int:
+    return product.positions * -(-product.rows // ROWS) * -(-product.depth // product.terms)
 
-    Tiles move through a map at an even rate, at most a patch's height ahead of the proportional place.
+
+@helper
+def spread(product: Product, start: Floats, length: int) -> Errand:
+    """One stretch of memory, over all turns."""
+    turns = turns_of(product)
+    step = length // turns
+    return Errand(start, -(-step // min(product.terms, product.depth)), step, turns if length else 0)
+
+
+@helper
+def stream(errand: Errand, turn: int, idle: Floats) -> tuple[Floats, int]:
+    return (errand.start + turn * errand.step, errand.pace) if turn < errand.turns else (idle, 0)
+
+
+@helper
+def multiply(product: Product, left: Grid, right: Grid, out: Grid, add: bool, errands: tuple[Errand, ...]) -> None:
+    """out = left @ right at every position. Each `step` is a position's.
+
+    Memory would be idle here and the transforms would wait for it, so each turn of the register tile also fetches a
+    piece of each errand.
     """
-    row = maps.width * maps.channels
-    length = plan.block * maps.height * row // (plan.down * plan.across * plan.panels_per_task)
-    start = ((block + 1) * plan.panels_per_task + panel) * length + min(plan.points, maps.height) * row
-    return Errand(maps.data + start, length if plan.prefetch_maps else 0)
-
-
-@helper
-def later_positions(plan: Plan, start: Floats, step: int) -> Errand:
-    return Errand(start + step, plan.points**2 * step if plan.prefetch_operands else 0)
-
-
-@helper
-def errands_for(
-    plan: Plan, x: Maps, y: Maps, block: int, panel: int, patches: Floats, filters: Floats
-) -> tuple[Errand, ...]:
-    return (
-        next_block(plan, x, block, panel),
-        next_block(plan, y, block, panel),
-        later_positions(plan, patches, plan.patch_step),
-        later_positions(plan, filters, plan.filter_step),
-    )
-
-
-@helper
-def multiply(
-    plan: Plan, shape: tuple[int, int, int], left: Grid, right: Grid, out: Grid, add: bool, errands: tuple[Errand, ...]
-) -> None:
-    """out = left @ right at every position, for `shape` = (rows, depth, width). Each `step` is a position's.
-
-    Memory would be idle here and the transforms would wait for it, so `errands` are run between register tiles.
-    """
-    rows, depth, width = shape
-    turn, turns = 0, plan.points**2 * -(-rows // ROWS) * -(-depth // plan.terms)
-    portions = (
-        errands[0].length // turns,
-        errands[1].length // turns,
-        errands[2].length // turns,
-        errands[3].length // turns,
-    )
-    for position in range(plan.points**2):
-        for first in range(0, depth, plan.terms):
-            for row in range(0, rows, ROWS):
-                for index in range(4):
-                    prefetch(errands[index].start + turn * portions[index], portions[index])
-                turn += 1
-                multiply_tile(
-                    min(ROWS, rows - row),
-                    width // LANES,
-                    min(plan.terms, depth - first),
-                    left.start + (position * left.step + row * left.row + first * left.column),
-                    left.row,
-                    left.column,
-                    right.start + (position * right.step + first * PANEL),
-                    out.start + (position * out.step + row * PANEL),
-                    add or first > 0,
+    turn, gap = 0, product.quantised
+    for position in range(product.positions):
+        run_left, run_right = left.start + position * left.step, right.start + position * right.step
+        for first in range(0, product.depth, product.terms):
+            terms = min(product.terms, product.depth - first)
+            for row in range(0, product.rows, ROWS):
+                ahead = (
+                    stream(errands[0], turn, run_right),
+                    stream(errands[1], turn, run_right),
+                    stream(errands[2], turn, run_right),
+                    stream(errands[3], turn, run_right),
                 )
+                turn += 1
+                rows, vectors, source = min(ROWS, product.rows - row), product.width // LANES, run_left + row * left.row
+                target, adds = out.start + (position * out.step + row * PANEL), add or first > 0
+                if product.quantised:
+                    multiply_pairs(rows, vectors, terms, source, left.row, left.column, run_right, target, adds, ahead)
+                else:
+                    multiply_floats(rows, vectors, terms, source, left.row, left.column, run_right, target, adds, ahead)
+            run_left, run_right = run_left + (terms * left.column + gap * LANES), run_right + (terms + gap) * PANEL

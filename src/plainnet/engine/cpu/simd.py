@@ -4,12 +4,12 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from plainnet.engine.cpu.target import LANES
+from plainnet.engine.cpu.target import INT16_PRODUCT, LANES
 
 Floats: TypeAlias = Any
 """A float32 tensor in Python, and a pointer to its first element in a kernel."""
@@ -18,6 +18,7 @@ Vector: TypeAlias = Any
 
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 VECTOR = ir.VectorType(ir.FloatType(), LANES)
+INTEGERS, PAIRS = ir.VectorType(INT32, LANES), ir.VectorType(ir.IntType(16), 2 * LANES)
 
 
 class _VectorType(types.Type):
@@ -76,6 +77,17 @@ def emit_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return emit_call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, left, right, addend)
 
 
+def emit_pair_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    """In each lane, the int32 `addend` plus the products of the two int16 that `left` and `right` hold there."""
+    name = f"llvm.x86.{INT16_PRODUCT}"
+    if "vpdpwssd" not in name:
+        return builder.add(
+            addend, emit_call(builder, name, INTEGERS, *(builder.bitcast(v, PAIRS) for v in (left, right)))
+        )
+    kind = PAIRS if binding.llvm_version_info[0] >= 22 else INTEGERS  # where LLVM changed the operands' type
+    return emit_call(builder, name, INTEGERS, addend, *(builder.bitcast(v, kind) for v in (left, right)))
+
+
 load = instruction(vector_type, floats_type)(emit_load)
 store = instruction(types.void, floats_type, vector_type)(emit_store)
 splat = instruction(vector_type, types.float32)(emit_splat)
@@ -92,6 +104,35 @@ def where_above(builder: Any, value: Any, bound: Any, chosen: Any, otherwise: An
 @instruction(vector_type, vector_type)
 def square_root(builder: Any, value: Any) -> Any:
     return emit_call(builder, f"llvm.sqrt.v{LANES}f32", VECTOR, value)
+
+
+@instruction(vector_type, floats_type)
+def load_int16(builder: Any, pointer: Any) -> Any:
+    """LANES of them, from the place of half as many floats."""
+    shorts = builder.bitcast(pointer, ir.VectorType(ir.IntType(16), LANES).as_pointer())
+    return builder.sitofp(builder.load(shorts, align=2), VECTOR)
+
+
+@instruction(types.boolean, vector_type, vector_type, vector_type)
+def all_between(builder: Any, value: Any, low: Any, high: Any) -> Any:
+    inside = builder.and_(builder.fcmp_ordered(">", value, low), builder.fcmp_ordered("<", value, high))
+    return emit_call(builder, f"llvm.vector.reduce.and.v{LANES}i1", ir.IntType(1), inside)
+
+
+@instruction(vector_type, vector_type)
+def sum_across(builder: Any, value: Any) -> Any:
+    """The sum of all lanes, in every lane."""
+    for bit in range(LANES.bit_length() - 1):
+        value = builder.fadd(value, emit_shuffle(builder, value, value, [lane ^ (1 << bit) for lane in range(LANES)]))
+    return value
+
+
+@instruction(vector_type, vector_type, vector_type)
+def pair(builder: Any, first: Any, second: Any) -> Any:
+    """The lowest 16 bits of each, side by side."""
+    low, high = (builder.bitcast(value, INTEGERS) for value in (first, second))
+    joined = builder.or_(builder.and_(low, INTEGERS([0xFFFF] * LANES)), builder.shl(high, INTEGERS([16] * LANES)))
+    return builder.bitcast(joined, VECTOR)
 
 
 @instruction(floats_type, types.int64)

@@ -14,7 +14,16 @@ elif "+avx" in FEATURES:
 else:
     LANES, VECTORS = 4, 2 if "+sse2" in FEATURES else 4
 
+# x86 multiplies pairs of int16 twice as fast as floats. NEON does not, so there `fast` stays in float32.
+INT16_PRODUCT = None
+if LANES == 16 and "+avx512bw" in FEATURES:
+    INT16_PRODUCT = "avx512.vpdpwssd.512" if "+avx512vnni" in FEATURES else "avx512.pmaddw.d.512"
+elif LANES == 8 and "+avx2" in FEATURES:
+    INT16_PRODUCT = "avx512.vpdpwssd.256" if "+avxvnni" in FEATURES else "avx2.pmadd.wd"
+
 PANEL = VECTORS * LANES
 """Output channels that one matrix product covers."""
+STRIP = 8 * LANES
+"""Columns that one row of a sparse product covers: enough sums to hide each other's latency."""
 CACHE_LINE = 16
 """In floats."""

@@ -5,10 +5,10 @@ free, and no task's result depends on which thread ran it.
 """
 
 import ctypes
-from collections.abc import Iterator
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 from numba import types
@@ -18,6 +18,7 @@ from plainnet.engine.cpu.memory import Workspace
 from plainnet.engine.cpu.simd import call_kernel, floats_at, take_ticket
 
 _NEXT_TASK, _NEXT_WORKER, _TASKS, _KERNEL, _JOB, _SCRATCH, _SCRATCH_SIZE = range(7)
+_WORDS = ctypes.POINTER(ctypes.c_int64)
 
 
 def _work(team: Any) -> None:
@@ -40,27 +41,31 @@ def _openmp_parallel() -> Any:
     return parallel
 
 
-def _words(job: tuple[Any, ...]) -> Iterator[int]:
+@cache
+def _holds_only_integers(kind: type) -> bool:
+    return kind is tuple or set(get_type_hints(kind).values()) == {int}
+
+
+def _append_words(job: tuple[Any, ...], words: list[int]) -> list[int]:
     for field in job:
         if isinstance(field, int):
-            yield field
-        elif isinstance(field, tuple):
-            yield from _words(field)
+            words.append(field)
+        elif not isinstance(field, tuple):
+            words.append(0 if field is None else field.data_ptr())
+        elif _holds_only_integers(field.__class__):
+            words += field
         else:
-            yield 0 if field is None else field.data_ptr()
-
-
-def _pack(job: tuple[Any, ...]) -> ctypes.Array[ctypes.c_int64]:
-    words = list(_words(job))
-    return (ctypes.c_int64 * len(words))(*words)
+            _append_words(field, words)
+    return words
 
 
 def run(kernel: Any, job: tuple[Any, ...], tasks: int, workspace: Workspace, scratch_size: int = 0) -> None:
     """Call `kernel` for tasks 0 to `tasks` - 1. Each thread gets `scratch_size` floats of its own."""
     threads = torch.get_num_threads() if tasks > 1 else 1  # the whole team: OpenMP ends threads that are left out
-    scratch = workspace.empty(threads, scratch_size) if scratch_size else None
-    packed_job = _pack(job)
-    team = _pack((0, 0, tasks, kernel.address, ctypes.addressof(packed_job), scratch, scratch_size))
+    scratch = workspace.scratch(threads * scratch_size) if scratch_size else None
+    words = array("q", _append_words(job, _append_words((0, 0, tasks, kernel.address, 0, scratch, scratch_size), [])))
+    address = words.buffer_info()[0]
+    words[_JOB], team = address + (_SCRATCH_SIZE + 1) * words.itemsize, ctypes.cast(address, _WORDS)
     if threads == 1:
         _worker.ctypes(team)
     elif parallel := _openmp_parallel():

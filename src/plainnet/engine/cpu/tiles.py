@@ -13,16 +13,25 @@ from typing import Any, NamedTuple
 from plainnet.engine.cpu.jit import helper, kernel
 from plainnet.engine.cpu.microkernels import Grid, Window, transform
 from plainnet.engine.cpu.pointwise_kernels import Maps, pixel
-from plainnet.engine.cpu.simd import Floats
+from plainnet.engine.cpu.quantise import quantise, quantise_tiles
+from plainnet.engine.cpu.simd import Floats, floats_at
 from plainnet.engine.cpu.target import LANES, PANEL, ROWS
 
 transform_input = transform(lambda scheme: scheme.input, Window)
+
+RUN = 128
+"""Input channels that share a scale in int16."""
+SQUARE = LANES * LANES
+SQUARES = 2 * 25 * SQUARE + 36 * PANEL
+"""Floats at the start of each thread's scratch, enough for two copies of LANES x LANES filters, or for a tile."""
 
 
 class Plan(NamedTuple):
     """How one convolution is cut up. Steps and sizes are in floats."""
 
     scheme: int
+    taps: int
+    """The side of a filter."""
     points: int
     """The side of the transformed grid."""
     side: int
@@ -38,17 +47,30 @@ class Plan(NamedTuple):
     """Input channels, without padding."""
     outputs: int
     """Output channels, padded to whole vectors."""
+    depth: int
+    """The terms of a sum over input channels: those channels, or their pairs."""
+    span: int
+    """Input channels whose filters are held transformed at once."""
+    terms: int
+    """Products that are summed by themselves before they join the total."""
+    quantised: int
+    summing: int
+    """Whether this is for the filter gradient, whose sums run over tiles."""
     patch_row: int
     patch_step: int
     filter_step: int
     product_step: int
+    staging: int
+    """The part of a thread's scratch that the transforms pass through."""
+    by_filters: int
+    """Whether tasks divide the filters among them and share the patches, or the other way round."""
+    streamed: int
+    """Whether filters are transformed a span at a time, just before their only use."""
     blocks_per_task: int
     panels_per_task: int
-    terms: int
-    """Products that are summed by themselves before they join the total."""
-    prefetch_maps: int
     prefetch_operands: int
-    zeros: Floats
+    zeros: int
+    """The address of a vector of them."""
 
 
 @helper
@@ -64,7 +86,7 @@ def window(plan: Plan, maps: Maps, tile: int, border: int, channel: int) -> Wind
     image, top, left = locate(plan, tile)
     top, left = top - border, left - border
     grid = Grid(pixel(maps, image, top, left) + channel, maps.width * maps.channels, maps.channels, LANES)
-    return Window(grid, top, left, maps.height, maps.width, plan.zeros)
+    return Window(grid, top, left, maps.height, maps.width, floats_at(plan.zeros))
 
 
 @helper
@@ -89,17 +111,30 @@ def share(plan: Plan, task: int) -> tuple[int, range, range]:
     )
 
 
-@helper
-def transform_patches(plan: Plan, x: Maps, first: int, count: int, patches: Floats) -> None:
-    for index in range(count):
-        target = positions(plan, patches + index * plan.patch_row, plan.patch_step, LANES)
-        transform_input(plan.scheme, window(plan, x, first + index, plan.border, 0), target, x.channels // LANES)
-
-
 class PatchesJob(NamedTuple):
     plan: Plan
     x: Maps
     patches: Floats
+
+
+@helper
+def transform_patches(plan: Plan, x: Maps, first: int, count: int, patches: Floats, staging: Floats) -> None:
+    quantised, floats_step = plan.quantised and not plan.summing, RUN + LANES
+    for index in range(count):
+        row = patches + index * plan.patch_row
+        for channel in range(0, plan.inputs, RUN):
+            channels = min(RUN, plan.inputs - channel)
+            start, step = (staging, floats_step) if quantised else (row + channel, plan.patch_step)
+            source, vectors = window(plan, x, first + index, plan.border, channel), -(-channels // LANES)
+            transform_input(plan.scheme, source, positions(plan, start, step, LANES), vectors)
+            for position in range(plan.points**2 if quantised else 0):
+                run = row + (position * plan.patch_step + channel // RUN * (RUN // 2 + LANES))
+                quantise(staging + position * floats_step, LANES, vectors, run, LANES, -(-vectors // 2), True)
+
+
+@helper
+def tiles_in(plan: Plan, block: int) -> int:
+    return min(plan.block, plan.tiles - block * plan.block)
 
 
 @kernel(PatchesJob)
@@ -108,15 +143,24 @@ def prepare_patches(jobs: Any, task: int, scratch: Floats) -> None:
     plan, first = jobs[0].plan, task * ROWS
     block, index = divmod(first, plan.block)
     patches = jobs[0].patches + (block * plan.points**2 * plan.patch_step + index * plan.patch_row)
-    transform_patches(plan, jobs[0].x, first, min(ROWS, plan.tiles - first), patches)
+    transform_patches(plan, jobs[0].x, first, min(ROWS, plan.tiles - first), patches, scratch)
+
+
+@kernel(PatchesJob)
+def quantise_patches(jobs: Any, task: int, scratch: Floats) -> None:
+    """One position of one block of prepared patches, for the filter gradient."""
+    plan = jobs[0].plan
+    tiles = tiles_in(plan, task // plan.points**2)
+    quantise_tiles(jobs[0].patches + task * plan.patch_step, plan.patch_row, plan.inputs, tiles)
 
 
 @helper
-def patches_of(source: PatchesJob, ready: int, block: int, scratch: Floats) -> tuple[Floats, int, int]:
-    """A block's transformed patches, made in `scratch` unless they are `ready`; its first tile; its tile count."""
-    plan, first = source.plan, block * source.plan.block
-    count = min(plan.block, plan.tiles - first)
-    if ready:
-        return source.patches + block * plan.points**2 * plan.patch_step, first, count
-    transform_patches(plan, source.x, first, count, scratch)
-    return scratch, first, count
+def patches_of(source: PatchesJob, block: int, own: Floats, staging: Floats) -> Floats:
+    """A block's transformed patches, made in `own` unless tasks share them."""
+    plan, tiles = source.plan, tiles_in(source.plan, block)
+    if plan.by_filters:
+        return source.patches + block * plan.points**2 * plan.patch_step
+    transform_patches(plan, source.x, block * plan.block, tiles, own, staging)
+    for position in range(plan.points**2 if plan.quantised and plan.summing else 0):
+        quantise_tiles(own + position * plan.patch_step, plan.patch_row, plan.inputs, tiles)
+    return own

@@ -6,34 +6,63 @@ correlate    dW = G^T [sum over tiles of (A dY A^T) * (B^T X B)] G
 
 from typing import Any, NamedTuple
 
-from plainnet.engine.cpu.filters import STAGING, FiltersJob, Weights, restore_panel, transform_panel
+from plainnet.engine.cpu.filters import FiltersJob, Weights, next_span, restore_panel, transform_panel
 from plainnet.engine.cpu.jit import helper, kernel
 from plainnet.engine.cpu.microkernels import Grid, Window, transform
 from plainnet.engine.cpu.pointwise_kernels import Finish, Maps, finish_pixel, pixel
-from plainnet.engine.cpu.products import errands_for, multiply
+from plainnet.engine.cpu.products import Errand, Product, multiply, spread
+from plainnet.engine.cpu.quantise import quantise_tiles
 from plainnet.engine.cpu.simd import Floats, load, store
 from plainnet.engine.cpu.target import LANES, PANEL
-from plainnet.engine.cpu.tiles import PatchesJob, Plan, locate, panel_width, patches_of, positions, share, window
+from plainnet.engine.cpu.tiles import (
+    PatchesJob,
+    Plan,
+    locate,
+    panel_width,
+    patches_of,
+    positions,
+    share,
+    tiles_in,
+    window,
+)
 
 transform_output = transform(lambda scheme: scheme.output, Grid)
 transform_output_gradient = transform(lambda scheme: scheme.output.T, Window)
+
+
+@helper
+def next_block(plan: Plan, product: Product, maps: Maps, block: int, panel: int) -> Errand:
+    """This panel's share of what the next block of tiles will reach in `maps`.
+
+    Tiles move through a map at an even rate, at most a patch's height ahead of the proportional place.
+    """
+    row = maps.width * maps.channels
+    length = plan.block * maps.height * row // (plan.down * plan.across * plan.panels_per_task)
+    start = ((block + 1) * plan.panels_per_task + panel) * length + min(plan.points, maps.height) * row
+    return spread(product, maps.data + start, 0 if plan.by_filters else length)
+
+
+@helper
+def later_positions(plan: Plan, product: Product, operand: Grid) -> Errand:
+    return spread(product, operand.start + operand.step, plan.points**2 * operand.step if plan.prefetch_operands else 0)
 
 
 class ConvolveJob(NamedTuple):
     """Patches or filters that are not ready are transformed by the task that needs them. Never both."""
 
     source: PatchesJob
-    patches_ready: int
     layer: FiltersJob
     filters_ready: int
     finish: Finish
+    first_output: int
+    """Where this group's channels begin in `finish` and `y`."""
     y: Maps
 
 
 @helper
 def finish_tile(job: ConvolveJob, tile: int, panel: int, products: Floats, staging: Floats) -> None:
     plan, y, window = job.source.plan, job.y, job.finish.window
-    width, line = panel_width(plan, panel), plan.side * PANEL
+    width, line, channel = panel_width(plan, panel), plan.side * PANEL, job.first_output + panel * PANEL
     source = positions(plan, products, plan.product_step, LANES)
     transform_output(plan.scheme, source, Grid(staging, line, PANEL, LANES), width // LANES)
     image, top, left = locate(plan, tile)
@@ -41,28 +70,40 @@ def finish_tile(job: ConvolveJob, tile: int, panel: int, products: Floats, stagi
     for row in range(min(side, y.height - top)):
         for column in range(min(side, y.width - left)):
             z, target = staging + (row * line + column * PANEL) * window, pixel(y, image, top + row, left + column)
-            finish_pixel(job.finish, panel * PANEL, width, z, line, PANEL, target + panel * PANEL)
+            finish_pixel(job.finish, channel, width, z, line, PANEL, target + channel)
 
 
 @kernel(ConvolveJob)
 def convolve(jobs: Any, task: int, scratch: Floats) -> None:
     job = jobs[0]
     plan, layer = job.source.plan, job.layer
-    products = scratch + STAGING
-    own = products + plan.points**2 * plan.product_step
+    products = Grid(scratch + plan.staging, PANEL, 1, plan.product_step)
+    own = products.start + plan.points**2 * plan.product_step
     _, blocks, panels = share(plan, task)
-    if not job.filters_ready:
-        transform_panel(plan, layer.weights, layer.backward, panels.start, own, scratch)
     for block in blocks:
-        patches, first, count = patches_of(job.source, job.patches_ready, block, own)
+        patches, tiles = patches_of(job.source, block, own, scratch), tiles_in(plan, block)
         for panel in panels:
             start = layer.filters + panel * plan.points**2 * plan.filter_step if job.filters_ready else own
-            left, filters = Grid(patches, plan.patch_row, 1, plan.patch_step), Grid(start, PANEL, 1, plan.filter_step)
-            shape = (count, plan.inputs, panel_width(plan, panel))
-            errands = errands_for(plan, job.source.x, job.y, block, panel, patches, start)
-            multiply(plan, shape, left, filters, Grid(products, PANEL, 1, plan.product_step), False, errands)
-            for index in range(count):
-                finish_tile(job, first + index, panel, products + index * PANEL, scratch)
+            for first in range(0, plan.inputs, plan.span):
+                if not job.filters_ready and block == blocks.start:
+                    transform_panel(layer, panel, first, own, scratch)
+                depth = min(plan.span, plan.depth - first) if plan.streamed else plan.depth
+                product = Product(plan.points**2, tiles, depth, panel_width(plan, panel), plan.terms, plan.quantised)
+                left, filters = (
+                    Grid(patches + first, plan.patch_row, 1, plan.patch_step),
+                    Grid(start, PANEL, 1, plan.filter_step),
+                )
+                errands = (
+                    next_block(plan, product, job.source.x, block, panel),
+                    next_block(plan, product, job.y, block, panel),
+                    spread(product, own, 0) if plan.streamed else later_positions(plan, product, left),
+                    next_span(layer, panel, first + plan.span)
+                    if plan.streamed
+                    else later_positions(plan, product, filters),
+                )
+                multiply(product, left, filters, products, first > 0, errands)
+            for index in range(tiles):
+                finish_tile(job, block * plan.block + index, panel, products.start + index * PANEL, scratch)
 
 
 class GradientSums(NamedTuple):
@@ -74,10 +115,9 @@ class GradientSums(NamedTuple):
 
 
 class CorrelateJob(NamedTuple):
-    """With patches ready, a task sums one panel over all tiles and finishes it. Otherwise it sums one part."""
+    """With patches shared, a task sums one panel over all tiles and finishes it. Otherwise it sums one part."""
 
     source: PatchesJob
-    patches_ready: int
     dz: Maps
     result: GradientSums
 
@@ -87,23 +127,31 @@ def correlate(jobs: Any, task: int, scratch: Floats) -> None:
     job = jobs[0]
     plan = job.source.plan
     panel_size = plan.points**2 * plan.filter_step
-    gradients = scratch + STAGING
-    own = gradients + plan.points**2 * plan.product_step
+    gradients = Grid(scratch + plan.staging, PANEL, 1, plan.product_step)
+    own = gradients.start + plan.points**2 * plan.product_step
     part, blocks, panels = share(plan, task)
     for block in blocks:
-        patches, first, count = patches_of(job.source, job.patches_ready, block, own)
+        patches, tiles = patches_of(job.source, block, own, scratch), tiles_in(plan, block)
         for panel in panels:
             width = panel_width(plan, panel)
-            for index in range(count):
-                target = positions(plan, gradients + index * PANEL, plan.product_step, LANES)
-                source = window(plan, job.dz, first + index, 0, panel * PANEL)
+            for index in range(tiles):
+                target = positions(plan, gradients.start + index * PANEL, plan.product_step, LANES)
+                source = window(plan, job.dz, block * plan.block + index, 0, panel * PANEL)
                 transform_output_gradient(plan.scheme, source, target, width // LANES)
-            start = own if job.patches_ready else job.result.sums + (part * len(panels) + panel) * panel_size
+            for position in range(plan.points**2 if plan.quantised else 0):
+                quantise_tiles(gradients.start + position * plan.product_step, PANEL, width, tiles)
+            start = own if plan.by_filters else job.result.sums + (part * len(panels) + panel) * panel_size
             left, sums = Grid(patches, 1, plan.patch_row, plan.patch_step), Grid(start, PANEL, 1, plan.filter_step)
-            right = Grid(gradients, PANEL, 1, plan.product_step)
-            errands = errands_for(plan, job.source.x, job.dz, block, panel, patches, start)
-            multiply(plan, (plan.inputs, count, width), left, right, sums, block > blocks.start, errands)
-    if job.patches_ready:
+            depth = -(-tiles // 2) if plan.quantised else tiles
+            product = Product(plan.points**2, plan.inputs, depth, width, plan.terms, plan.quantised)
+            errands = (
+                next_block(plan, product, job.source.x, block, panel),
+                next_block(plan, product, job.dz, block, panel),
+                later_positions(plan, product, left),
+                later_positions(plan, product, sums),
+            )
+            multiply(product, left, gradients, sums, block > blocks.start, errands)
+    if plan.by_filters:
         restore_panel(plan, own, panels.start, job.result.gradient, scratch)
 
 

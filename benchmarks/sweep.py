@@ -1,0 +1,73 @@
+"""Look for any case in which `accelerate` is slower than the module that it was given.
+
+    python benchmarks/sweep.py [--arch NAME ...] [--sizes N ...] [--batches N ...] [--most-work 25]
+
+Each architecture, size and batch is timed in inference and in a forward and backward pass, unfrozen, at both precisions.
+To hold both sides to AVX2, set:
+
+    NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx,+avx2,+fma
+    ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 ATEN_CPU_CAPABILITY=avx2
+"""
+
+import argparse
+import itertools
+import statistics
+import time
+from dataclasses import replace
+
+import torch
+
+import plainnet
+from plainnet.nets.architectures import ARCHITECTURES
+from plainnet.nets.summary import summarise
+
+MOST_BYTES = 8e9
+
+
+def seconds(net: torch.nn.Module, images: torch.Tensor, training: bool) -> float:
+    started = time.perf_counter()
+    with torch.set_grad_enabled(training):
+        output = net(images)
+    if training:
+        output.sum().backward()
+        net.zero_grad()
+    return time.perf_counter() - started
+
+
+def ratios(net: torch.nn.Module, images: torch.Tensor, training: bool) -> list[float]:
+    """The stock module's time over that of `exact` and of `fast`. They take turns, and each one's best counts."""
+    nets = [net.train(training), plainnet.accelerate(net), plainnet.accelerate(net, "fast")]
+    turns = [[seconds(each, images, training) for each in nets]]
+    while len(turns) < 2 or (len(turns) < 12 and sum(map(sum, turns)) < 0.2):
+        turns.append([seconds(each, images, training) for each in nets])
+    stock, *ours = map(min, zip(*turns, strict=True))
+    return [stock / own for own in ours]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--arch", nargs="+", default=list(ARCHITECTURES))
+    parser.add_argument("--sizes", nargs="+", type=int, default=[32, 64, 224, 1024])
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 4, 32, 256])
+    parser.add_argument("--most-work", type=float, default=25, help="leave out cases of more billions of multiply-adds")
+    options, found = parser.parse_args(), {}
+    for name in options.arch:
+        net = plainnet.build(name)
+        for size, batch, training in itertools.product(options.sizes, options.batches, (False, True)):
+            if size < net.minimum_size:
+                continue
+            costs = summarise(replace(net.architecture, size=size), net.architecture.classes)
+            work = costs.multiply_adds * batch * (3 if training else 1)
+            if work <= options.most_work * 1e9 and costs.activation_bytes * batch <= MOST_BYTES:
+                case = f"{name}, {size} px, batch {batch}, {'training' if training else 'inference'}"
+                found[case] = ratios(net, torch.randn(batch, 3, size, size), training)
+                print("{}: exact {:.2f}x, fast {:.2f}x".format(case, *found[case]), flush=True)
+    worst = min(found, key=lambda case: min(found[case]))
+    exact, fast = (statistics.median(column) for column in zip(*found.values(), strict=True))
+    print(
+        f"\n{len(found)} cases. Median: exact {exact:.2f}x, fast {fast:.2f}x. Worst: {min(found[worst]):.2f}x ({worst})"
+    )
+
+
+if __name__ == "__main__":
+    main()

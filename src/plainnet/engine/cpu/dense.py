@@ -1,0 +1,94 @@
+"""A dense layer as one differentiable operation. Its arithmetic is float32 at both precisions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plainnet.engine.cpu import dense_kernels as kernels
+from plainnet.engine.cpu import threads
+from plainnet.engine.cpu.dense_kernels import STRETCH, TERMS
+from plainnet.engine.cpu.memory import Resources, Workspace
+from plainnet.engine.cpu.planning import ceil_divide
+from plainnet.engine.cpu.pointwise import padded
+from plainnet.engine.cpu.target import PANEL, STRIP
+from plainnet.engine.patterns import is_plain
+
+_ROWS_PER_TASK = 128
+_MOST_ROWS_BOUND_BY_MEMORY = 3  # beyond this, nearly every weight is needed by some image
+_TASKS_PER_THREAD = 4
+
+
+def run_dense(x: Tensor, weight: Tensor, bias: Tensor | None, resources: Resources) -> Tensor:
+    """`F.linear` on (images, inputs), for a contiguous weight."""
+    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
+        y = _TrackedProduct.apply(x, weight, resources)
+    else:
+        y = _forward(x, weight, resources)
+    return y.clone() if bias is None else y + bias  # either way a tensor in PyTorch's own memory
+
+
+def _product(left: Tensor, right: Tensor, transposed: bool, workspace: Workspace) -> Tensor:
+    (rows, depth), columns = left.shape, right.shape[0 if transposed else 1]
+    block = (min(rows, _ROWS_PER_TASK), STRIP if transposed else STRETCH)
+    down, runs, slot = ceil_divide(rows, block[0]), ceil_divide(depth, TERMS), block[0] * (2 * TERMS + 1)
+    entries, out = workspace.empty(down, runs, slot), workspace.empty(rows, columns)
+    strides, in_int16 = (left.stride(0), left.stride(1)), right.dtype is torch.int16
+    job = kernels.MatrixJob(
+        left, strides, entries, slot, right, transposed, in_int16, out, rows, depth, columns, *block
+    )
+    threads.run(kernels.list_entries, job, down * runs, workspace)
+    scratch_size = TERMS * STRIP + (block[0] + 1) * block[1]
+    threads.run(kernels.multiply_matrices, job, down * ceil_divide(columns, block[1]), workspace, scratch_size)
+    return out
+
+
+def _by_input(weight: Tensor, in_int16: bool) -> tuple[Tensor, Tensor] | None:
+    """The weights of each input side by side, and a scale for each output. None if a skipped zero could hide a NaN."""
+    (outputs, inputs), peaks = weight.shape, torch.maximum(weight.amax(1), -weight.amin(1))
+    if not peaks.isfinite().all():
+        return None
+    scales = peaks.clamp(min=1e-30) / torch.iinfo(torch.int16).max if in_int16 else torch.ones_like(peaks)
+    table = (
+        Workspace().empty(inputs, padded(outputs) // (1 + in_int16)).view(torch.int16 if in_int16 else torch.float32)
+    )
+    table[:, outputs:] = 0
+    for first in range(0, outputs, PANEL):  # in strips that fit the cache
+        strip = slice(first, min(first + PANEL, outputs))
+        table[:, strip] = ((weight[strip] / scales[strip, None]).round_() if in_int16 else weight[strip]).T
+    return table, scales
+
+
+def _forward(x: Tensor, weight: Tensor, resources: Resources) -> Tensor:
+    (workspace, fast, prepared), (rows, depth) = resources, x.shape
+    if prepared is not None and "by input" not in prepared:
+        prepared["by input"] = _by_input(weight, fast)
+    if prepared is None or prepared["by input"] is None:
+        return _product(x, weight, True, workspace) if rows > _MOST_ROWS_BOUND_BY_MEMORY else x @ weight.T
+    table, scales = prepared["by input"]
+    if rows > _MOST_ROWS_BOUND_BY_MEMORY:
+        return _product(x, table, False, workspace)[:, : len(scales)] * scales
+    tasks, columns = min(_TASKS_PER_THREAD * torch.get_num_threads(), depth), table.shape[1]
+    sums = workspace.empty(tasks, rows, columns)
+    job = kernels.ActiveRowsJob(x.contiguous(), table, fast, sums, rows, depth, columns, ceil_divide(depth, tasks))
+    threads.run(kernels.add_active_rows, job, tasks, workspace)
+    return sums[..., : len(scales)].sum(0).mul_(scales)
+
+
+class _TrackedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, resources: Resources) -> Tensor:
+        ctx.workspace = resources.workspace
+        ctx.save_for_backward(x, weight)
+        return _forward(x, weight, resources)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        (x, weight), (needs_x, needs_weight, _) = ctx.saved_tensors, ctx.needs_input_grad
+
+        def multiply(left: Tensor, right: Tensor) -> Tensor:
+            if torch.is_grad_enabled() or not is_plain(left):  # second derivatives and batched gradients
+                return left @ right
+            return _product(left, right.contiguous(), False, ctx.workspace)
+
+        return multiply(dy, weight) if needs_x else None, multiply(dy.T, x) if needs_weight else None, None

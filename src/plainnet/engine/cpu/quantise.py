@@ -1,0 +1,77 @@
+"""The arithmetic of `fast`: float32 vectors as int16, with no calibration and no overflow.
+
+Each run of terms that a matrix product will sum is scaled to a Euclidean length of LENGTH and rounded. By the
+Cauchy-Schwarz inequality no partial sum of two such runs passes (LENGTH + rounding)^2, which is below 2^31.
+
+Two int16 share the place of one float: term i and term i + half. A vector of scales follows the last pair.
+"""
+
+from plainnet.engine.cpu.jit import helper
+from plainnet.engine.cpu.simd import (
+    Floats,
+    Vector,
+    all_between,
+    load,
+    multiply_add,
+    pair,
+    splat,
+    square_root,
+    store,
+    sum_across,
+    where_above,
+)
+from plainnet.engine.cpu.target import LANES
+
+LENGTH = 32_000
+_ROUNDER = 1.5 * 2**23  # adding this leaves a float's nearest integer in its lowest bits
+_LEAST_SAFE, _MOST_SAFE = 1e-30, 1e30  # sums of squares that have neither vanished nor overflowed
+_BOOST = 2.0**90  # brings any other finite run within those
+
+
+@helper
+def pairs_in(terms: int) -> int:
+    """For a run of channels, which pair up as whole vectors."""
+    return -(-terms // (2 * LANES)) * LANES
+
+
+@helper
+def sum_of_squares(source: Floats, step: int, count: int, across: bool) -> Vector:
+    even, odd = splat(0), splat(0)
+    for index in range(count):
+        value = load(source + index * step)
+        even, odd = odd, multiply_add(value, value, even)
+    return sum_across(even + odd) if across else even + odd
+
+
+@helper
+def quantise(source: Floats, step: int, count: int, target: Floats, target_step: int, half: int, across: bool) -> None:
+    """`count` vectors become `half` vectors of pairs and one of scales. It can work in place, and spoils `source`.
+
+    Each lane is a run of its own, or with `across` all lanes make one run.
+    """
+    squares, unit, one = sum_of_squares(source, step, count, across), splat(1 / LENGTH), splat(1)
+    if not all_between(squares, splat(_LEAST_SAFE), splat(_MOST_SAFE)):
+        boost = where_above(squares, splat(_LEAST_SAFE), one, splat(_BOOST))
+        boost = where_above(squares, splat(_MOST_SAFE), splat(1 / _BOOST), boost)
+        for index in range(count):
+            store(source + index * step, load(source + index * step) * boost)
+        squares = sum_of_squares(source, step, count, across)
+        is_empty = where_above(squares, splat(0), splat(0), one)
+        unit = (unit / boost + (squares - squares)) * (one - is_empty)  # an infinity leaves NaN here, as a NaN does
+        squares = squares + is_empty
+    length, rounder = square_root(squares), splat(_ROUNDER)
+    factor = splat(LENGTH) / length
+    for index in range(half):
+        first = multiply_add(load(source + index * step), factor, rounder)
+        second = rounder
+        if index + half < count:
+            second = multiply_add(load(source + (index + half) * step), factor, rounder)
+        store(target + index * target_step, pair(first, second))
+    store(target + half * target_step, length * unit)
+
+
+@helper
+def quantise_tiles(start: Floats, row: int, width: int, tiles: int) -> None:
+    """In place, for sums that run over tiles: each of `width` channels is a run."""
+    for lane in range(0, width, LANES):
+        quantise(start + lane, row, tiles, start + lane, row, -(-tiles // 2), False)
