@@ -70,7 +70,7 @@ class Executor:
         if isinstance(first, Block) and first.stride > 1:
             maps = packing.Fold.apply(x, first, workspace)
         else:
-            maps = packing.Pack.apply(x, dense(x.shape, works_channels_last(first, layout)), workspace)
+            maps = packing.pack(x, works_channels_last(first, layout), workspace)
         for step in steps:
             if isinstance(step, Block):
                 maps = block.run_block(maps, packing.folded(step), self._resources(step.weight))

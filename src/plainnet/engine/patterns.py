@@ -215,11 +215,14 @@ def _match_response_norm(module: Any, shape: Sequence[int]) -> ResponseNorm | No
 def match_step(layers: Sequence[Any], shape: Sequence[int], packed: bool) -> tuple[Step, int] | None:
     """The step at the start of `layers`, and how many of them it covers.
 
-    A pool does too little to repay a change of layout, so it is taken only if the maps are `packed` already.
-    A strided convolution packs its input in a way of its own, so it is taken only if they are not.
+    A pool does too little to repay a change of layout, so it is taken only if the maps are `packed` already or will be
+    next. A strided convolution packs its input in a way of its own, so it is taken only if they are not.
     """
-    single = _match_response_norm(layers[0], shape) or (_match_pool(layers[0], shape) if packed else None)
-    if single:
+    pool = _match_pool(layers[0], shape) if len(shape) == 4 and min(shape) > 0 else None
+    if pool and not packed:
+        pooled = (*shape[:2], *map(pool.side_after, shape[2:]))
+        pool = pool if len(layers) > 1 and match_step(layers[1:], pooled, packed=True) else None
+    if single := pool or _match_response_norm(layers[0], shape):
         return single, 1
     match = _match_block(layers, shape)
     return None if match and packed and match[0].stride > 1 else match

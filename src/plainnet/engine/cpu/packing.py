@@ -16,7 +16,7 @@ from plainnet.engine.cpu.pointwise_kernels import Maps, clear, pixel
 from plainnet.engine.cpu.simd import Floats
 from plainnet.engine.cpu.target import LANES
 from plainnet.engine.patterns import Block, is_plain
-from plainnet.engine.strides import Layout
+from plainnet.engine.strides import Layout, dense
 
 _STRIP = 256  # pixels that one task transposes
 _ROWS_PER_TASK = 16
@@ -131,6 +131,14 @@ def as_planes(maps: Tensor, channels: int) -> Tensor:
 def as_maps(x: Tensor) -> Tensor:
     """The kernels' order in differentiable PyTorch operations."""
     return F.pad(x.permute(0, 2, 3, 1), (0, -x.shape[1] % LANES))
+
+
+def pack(x: Tensor, channels_last: bool, workspace: Workspace) -> Tensor:
+    """`x` in the kernels' layout. `channels_last` says in which order PyTorch would give its gradient."""
+    layout = dense(x.shape, channels_last)
+    if channels_last and x.stride() == layout.strides and x.shape[1] % LANES == 0:  # it is in that layout already
+        return x.permute(0, 2, 3, 1)
+    return Pack.apply(x, layout, workspace)
 
 
 class Pack(torch.autograd.Function):
