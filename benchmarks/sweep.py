@@ -2,7 +2,7 @@
 
     python benchmarks/sweep.py [--arch NAME ...] [--sizes N ...] [--batches N ...] [--most-work 25]
 
-Each architecture, size and batch is timed in inference and in a forward and backward pass, unfrozen, at both precisions.
+Each architecture, size and batch is timed in inference and in a forward and backward pass, unfrozen.
 To hold both sides to AVX2, set:
 
     NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx,+avx2,+fma

@@ -13,7 +13,7 @@ from plainnet.training.recipes import images_for_head
 from plainnet.training.settings import Settings
 
 # In multiply-adds of the probe's convolution, fitted to runs on two cores.
-_SLOWDOWN, _PER_TRAINED_WEIGHT, _PER_FROZEN_WEIGHT, _PER_SAVED_WEIGHT = 1.6, 3000, 500, 2000
+_SLOWDOWN, _PER_TRAINED_WEIGHT, _PER_FROZEN_WEIGHT, _PER_SAVED_WEIGHT = 1.1, 3000, 800, 3000
 
 
 def expected_seconds(settings: Settings, classes: int, counts: dict[str, int]) -> float:
@@ -34,12 +34,12 @@ def expected_seconds(settings: Settings, classes: int, counts: dict[str, int]) -
 
 def _multiply_adds_a_second(settings: Settings) -> float:
     with computing(settings.precision, settings.threads), own_random_state("cpu"), torch.no_grad():
-        conv = nn.Conv2d(128, 128, 3, padding=1).to(settings.device)
+        convs = [nn.Conv2d(128, 128, 3, padding=1) for _ in range(3)]
+        probe = accelerate(nn.Sequential(*convs, nn.MaxPool2d(2)).to(settings.device), settings.precision)
         images = 8 if settings.device == "cpu" else 256
-        quick, maps = accelerate(conv, settings.precision), torch.ones(images, 32, 32, 128, device=settings.device)
-        seconds = []
-        for _ in range(5):
+        maps, seconds = torch.ones(images, 32, 32, 128, device=settings.device).permute(0, 3, 1, 2), []
+        for _ in range(6):
             started = time.perf_counter()
-            float(quick(maps.permute(0, 3, 1, 2))[0, 0, 0, 0])  # reading it waits for an accelerator
+            float(probe(maps)[0, 0, 0, 0])  # reading it waits for an accelerator
             seconds.append(time.perf_counter() - started)
-    return conv.weight.numel() * images * 32 * 32 / min(seconds)
+    return sum(conv.weight.numel() for conv in convs) * images * 32 * 32 / min(seconds)

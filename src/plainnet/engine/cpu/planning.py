@@ -68,7 +68,8 @@ def make_plan(problem: Problem) -> Plan:
     depth, patch_row, filter_rows = inputs, padded(inputs), min(span, inputs)
     terms = block if summing else _TERMS if purpose == "inference" else _TERMS_WITH_GRADIENTS
     if quantised and not summing:
-        depth, runs, terms = pairs_in.py_func(inputs), ceil_divide(inputs, RUN), RUN // 2
+        depth = pairs_in.py_func(inputs)  # type: ignore[attr-defined]
+        runs, terms = ceil_divide(inputs, RUN), RUN // 2
         patch_row, filter_rows = depth + runs * LANES, depth + runs
     patch_row |= LANES  # an odd number of vectors, like the spare ones below, keeps steps from crowding one cache set
     return Plan(
