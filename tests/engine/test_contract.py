@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
-from plainnet import PlainnetError, accelerate
+from plainnet import PlainnetError, accelerate, build
 
 
 class UsersNet(nn.Module):
@@ -357,3 +357,22 @@ def test_a_frozen_module_sees_a_loaded_state(net, x):
     quick(x)
     quick.load_state_dict(other.state_dict())
     assert_close(quick(x), other(x))
+
+
+@pytest.mark.parametrize("name", ["alexnet_cifar", "vgg11_cifar", "alexnet_2012"])
+def test_replayed_calls_see_new_inputs_weights_and_hooks(name):
+    net, other = (build(name, width=0.5, dense=(8,), size=67).eval() for _ in "12")
+    quick, inputs, seen = accelerate(net, frozen=True), torch.randn(5, 1, 3, 67, 67), []
+    with torch.inference_mode():
+        results = [quick.features(x) for x in inputs[:3]]
+    with torch.no_grad():
+        results += [quick.features(x) for x in inputs[3:]]
+        for x, result in zip(inputs, results, strict=True):
+            assert_close(result, net.features(x))
+        with ThreadPoolExecutor(3) as pool:
+            assert all(map(torch.equal, pool.map(torch.no_grad()(quick.features), [*inputs] * 4), results * 4))
+        quick.load_state_dict(randomise_norms(other).state_dict())
+        assert_close(quick(inputs[0]), other(inputs[0]))
+        net.features[0].register_forward_hook(lambda *_: seen.append(1))
+        quick(inputs[0])
+    assert seen == [1]

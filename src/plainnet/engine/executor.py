@@ -1,6 +1,6 @@
 """Run layers on the kernels where they match, and on PyTorch where they do not."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -20,10 +20,12 @@ from plainnet.engine.patterns import (
     match_convolution,
     match_step,
     pytorch_is_watching,
+    uses_batch_statistics,
 )
 from plainnet.engine.strides import Layout, dense, is_dense, layout_after, looks_channels_last, works_channels_last
 
 _TAKEN = (torch.conv2d, F.linear, F.adaptive_avg_pool2d)
+_FEWEST_STEPS_REPLAYED, _MOST_REPLAYED = 3, 1 << 20  # floats
 _intercepting: ContextVar["Executor | None"] = ContextVar("intercepting", default=None)
 
 
@@ -35,6 +37,7 @@ class Executor:
         self._frozen_weights = {id(weight): weight for weight in frozen_weights or ()}
         self._prepared: dict[int, tuple[tuple[int, int], Resources]] = {}
         self._workspace = Workspace()
+        self._replays: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Executor, (list(self._frozen_weights.values()) if self.frozen else None, self.fast)
@@ -64,20 +67,46 @@ class Executor:
         return x
 
     def run_steps(self, steps: Sequence[Step], x: Tensor) -> Tensor:
-        from plainnet.engine.cpu import block, neighbourhood, packing  # these compile, so not before they are needed
+        from plainnet.engine.cpu import block, neighbourhood, packing, replay  # not before need, as they compile
 
         layout, first, workspace = Layout(x.shape, x.stride()), steps[0], self._workspace
         if isinstance(first, Block) and first.stride > 1:
             maps = packing.Fold.apply(x, first, workspace)
         else:
             maps = packing.pack(x, works_channels_last(first, layout), workspace)
+
+        def work(maps: Tensor, workspace: Workspace) -> Tensor:
+            for step in steps:
+                if isinstance(step, Block):
+                    resources = self._resources(step.weight)._replace(workspace=workspace)
+                    maps = block.run_block(maps, packing.folded(step), resources)
+                else:
+                    maps = neighbourhood.Neighbourhood.apply(maps, step, workspace)
+            return maps
+
+        if (key := self._replay_key(steps, maps)) is None:
+            maps = work(maps, workspace)
+        else:
+            self._replays = self._replays or replay.Replays()
+            maps = self._replays.run(key, maps, work, workspace)
         for step in steps:
-            if isinstance(step, Block):
-                maps = block.run_block(maps, packing.folded(step), self._resources(step.weight))
-            else:
-                maps = neighbourhood.Neighbourhood.apply(maps, step, workspace)
             layout = layout_after(step, layout)
         return packing.Unpack.apply(maps, layout, workspace)
+
+    def _replay_key(self, steps: Sequence[Step], maps: Tensor) -> Hashable | None:
+        """For a long run of frozen steps on a small input, all that decides which kernels run."""
+        if (
+            not self.frozen
+            or torch.is_grad_enabled()
+            or len(steps) < _FEWEST_STEPS_REPLAYED
+            or maps.numel() > _MOST_REPLAYED
+        ):
+            return None
+        blocks = [step for step in steps if isinstance(step, Block)]
+        if any(id(block.weight) not in self._frozen_weights or uses_batch_statistics(block.norm) for block in blocks):
+            return None
+        editions = (step.edition() if isinstance(step, Block) else step for step in steps)
+        return maps.shape, torch.get_num_threads(), *editions
 
     def run_dense(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
         from plainnet.engine.cpu.dense import run_dense

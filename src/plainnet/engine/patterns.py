@@ -33,6 +33,17 @@ class Block:
     relu_follows_pool: bool = False
     """The two commute, so this changes nothing but strides."""
 
+    def edition(self) -> tuple[Any, ...]:
+        """Changes with the block's settings, and when any of its tensors is replaced or written through PyTorch."""
+        norm = self.norm
+        tensors = [
+            self.weight,
+            self.bias,
+            *([norm.weight, norm.bias, norm.running_mean, norm.running_var] if norm else []),
+        ]
+        settings = self.padding, self.stride, self.groups, self.relu is not None, self.pool, norm and norm.eps
+        return *settings, *((tensor._version, tensor.data_ptr()) for tensor in tensors if tensor is not None)
+
     def convolved_shape(self, shape: Sequence[int]) -> tuple[int, int, int, int]:
         (images, _, height, width), (filters, _, taps, _) = shape, self.weight.shape
         spare = 2 * self.padding - taps

@@ -31,7 +31,10 @@ def run_block(x: Tensor, block: Block, resources: Resources) -> Tensor:
     if tracked or uses_batch_statistics(block.norm):
         return _TrackedBlock.apply(*inputs, block, resources)
     # Nothing needs z, so each tile is finished before it leaves the cache.
-    return convolve(x, block, resources, _fixed_finish(block, resources), tracked=False)
+    finish = _fixed_finish(block, resources)
+    y = convolve(x, block, resources, finish, tracked=False)
+    resources.workspace.keep((finish, [*(resources.prepared or {}).values()]))
+    return y
 
 
 def _fixed_finish(block: Block, resources: Resources) -> Finish:
@@ -43,11 +46,7 @@ def _fixed_finish(block: Block, resources: Resources) -> Finish:
             return finish._replace(shift=block.bias) if is_usable else finish
     if resources.prepared is None:
         return _finish(block, _stored_statistics(block))
-    norm = block.norm
-    vectors = (
-        (block.bias,) if norm is None else (block.bias, norm.weight, norm.bias, norm.running_mean, norm.running_var)
-    )
-    key = [(v._version, v.data_ptr()) for v in vectors if v is not None], block.relu, block.pool, norm and norm.eps
+    key = block.edition()
     if (kept := resources.prepared.get("finish")) is None or kept[0] != key:
         kept = resources.prepared["finish"] = key, _finish(block, _stored_statistics(block))
     return kept[1]

@@ -147,17 +147,31 @@ class ActiveRowsJob(NamedTuple):
     depth_per_task: int
 
 
+@helper
+def next_active(job: ActiveRowsJob, start: int, stop: int) -> int:
+    for term in range(start, stop):
+        for row in range(job.rows):
+            if job.x[row * job.depth + term] != 0:
+                return term
+    return stop
+
+
 @kernel(ActiveRowsJob)
 def add_active_rows(jobs: Any, task: int, scratch: Floats) -> None:
-    x, weights, in_int16, all_sums, rows, depth, columns, depth_per_task = jobs[0]
-    sums = all_sums + task * rows * columns
-    clear(sums, rows * columns)
-    for term in range(task * depth_per_task, min((task + 1) * depth_per_task, depth)):
-        for row in range(rows):
-            value = x[row * depth + term]
-            if value != 0:
-                factor, target = splat(value), sums + row * columns
-                for column in range(0, columns, LANES):
-                    place = term * columns + column
-                    weight = load_int16(weights + place // 2) if in_int16 else load(weights + place)
-                    store(target + column, multiply_add(factor, weight, load(target + column)))
+    job = jobs[0]
+    columns, stop = job.columns, min((task + 1) * job.depth_per_task, job.depth)
+    sums, term = job.sums + task * job.rows * columns, next_active(job, task * job.depth_per_task, stop)
+    clear(sums, job.rows * columns)
+    while term < stop:
+        following = next_active(job, term + 1, stop)
+        source, later = (
+            job.weights + (term * columns >> job.in_int16),
+            job.weights + (following * columns >> job.in_int16),
+        )
+        for row in range(job.rows):
+            factor, target = splat(job.x[row * job.depth + term]), sums + row * columns
+            for column in range(0, columns, LANES):
+                prefetch(later + (column >> job.in_int16))
+                weight = load_int16(source + column // 2) if job.in_int16 else load(source + column)
+                store(target + column, multiply_add(factor, weight, load(target + column)))
+        term = following

@@ -4,12 +4,13 @@ import math
 import threading
 import weakref
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+Kept = TypeVar("Kept")
 _SMALLEST_KEPT = 1 << 14  # floats; the C allocator reuses smaller blocks by itself
 _CACHE_LINE = 16  # floats
 _LOOSEST_FIT = 2  # a buffer serves requests down to half its size
@@ -19,7 +20,10 @@ _SLACK = 1.5  # what may be held, as a multiple of the most that was ever in use
 class Workspace:
     """Hands out float32 tensors, and takes back their memory when PyTorch lets go of it."""
 
-    def __init__(self) -> None:
+    def __init__(self, recording: bool = False) -> None:
+        self.launches: list[tuple[Any, int]] | None = [] if recording else None
+        """While recording, the kernels that ran. No memory that they used is then given back to the system."""
+        self._kept: list[object] = []
         self._lock = threading.Lock()
         self._returned: deque[np.ndarray] = deque()  # filled by finalisers, which must not wait for the lock
         self._free: list[np.ndarray] = []  # oldest first
@@ -29,7 +33,7 @@ class Workspace:
     def empty(self, *shape: int) -> Tensor:
         size = math.prod(shape)
         if size < _SMALLEST_KEPT:
-            return torch.empty(shape, dtype=torch.float32, device="cpu")
+            return self.keep(torch.empty(shape, dtype=torch.float32, device="cpu"))
         with self._lock:
             buffer = self._take(size + _CACHE_LINE)
         start = -buffer.__array_interface__["data"][0] // buffer.itemsize % _CACHE_LINE
@@ -40,8 +44,14 @@ class Workspace:
     def scratch(self, size: int) -> Tensor:
         """For one kernel's run. Each calling thread keeps its own."""
         if len(kept := getattr(self._per_thread, "scratch", ())) < size:
-            kept = self._per_thread.scratch = Workspace().empty(size)
+            kept = self._per_thread.scratch = self.keep(Workspace().empty(size))
         return kept  # type: ignore[return-value]
+
+    def keep(self, memory: Kept) -> Kept:
+        """For what a recorded kernel reads, other than the large buffers."""
+        if self.launches is not None:
+            self._kept.append(memory)
+        return memory
 
     def _take(self, size: int) -> np.ndarray:
         while self._returned:
@@ -60,7 +70,7 @@ class Workspace:
             buffer = self._free.pop(chosen)
         self._in_use += len(buffer)
         self._most_in_use = max(self._most_in_use, self._in_use)
-        while self._held > _SLACK * self._most_in_use:
+        while self.launches is None and self._held > _SLACK * self._most_in_use:
             self._held -= len(self._free.pop(0))
         return buffer
 

@@ -17,7 +17,7 @@ from plainnet.engine.patterns import MaxPool, ResponseNorm, is_plain
 
 def _normalise(x: Tensor, dy: Tensor | None, step: ResponseNorm, workspace: Workspace) -> Tensor:
     pixels, channels, out = math.prod(x.shape[:3]), x.shape[3], workspace.empty(*x.shape)
-    constants = x.new_tensor([step.k, step.alpha / step.size])
+    constants = workspace.keep(x.new_tensor([step.k, step.alpha / step.size]))
     job = kernels.NormaliseJob(x, dy, out, dy is not None, pixels, channels, step.size // 2, constants)
     scratch_size = 2 * kernels.PIXELS_PER_TASK * (channels + LANES) + LANES
     threads.run(kernels.normalise_responses, job, math.ceil(pixels / kernels.PIXELS_PER_TASK), workspace, scratch_size)
@@ -29,7 +29,7 @@ def _pool(x: Tensor, dy: Tensor | None, step: MaxPool, workspace: Workspace) -> 
     y = workspace.empty(images, step.side_after(height), step.side_after(width), channels) if dy is None else dy
     dx = x if dy is None else workspace.empty(*x.shape)
     job = kernels.PoolJob(maps(x), maps(y), maps(dx), dy is not None, step.side, step.stride, step.padding)
-    threads.run(kernels.pool_image, job, images, workspace, 2 * channels)
+    threads.run(kernels.pool_image, job, images * (y.shape[1] if dy is None else 1), workspace, 2 * channels)
     return y if dy is None else dx
 
 

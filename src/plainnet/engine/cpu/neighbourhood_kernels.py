@@ -98,12 +98,14 @@ def take_largest(
 
 
 @kernel(PoolJob)
-def pool_image(jobs: Any, image: int, scratch: Floats) -> None:
+def pool_image(jobs: Any, task: int, scratch: Floats) -> None:
+    """One row of the output, or in the backward pass a whole image, since windows overlap."""
     job = jobs[0]
     x, y, zero, places = job.x, job.y, splat(0), scratch + job.x.channels
+    image, first = (task, 0) if job.backward else divmod(task, y.height)
     if job.backward:
         clear(pixel(job.dx, image, 0, 0), x.height * x.width * x.channels)
-    for row in range(y.height):
+    for row in range(first, y.height if job.backward else first + 1):
         for column in range(y.width):
             rows, columns, out = (
                 covered(job, row, x.height),

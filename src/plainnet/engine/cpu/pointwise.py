@@ -1,7 +1,7 @@
 """Launch the kernels for batch norm, ReLU and pooling. Arithmetic on whole channels is done here, in float64."""
 
 import math
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ def per_channel(*rows: np.ndarray) -> tuple[Tensor, ...]:
     return tuple(map(torch.from_numpy, table))
 
 
-@lru_cache(maxsize=256)
+@cache  # never dropped, as recorded kernels hold the addresses
 def unchanged(channels: int) -> Finish:
     zeros, ones = per_channel(np.zeros(channels), np.ones(channels))
     return Finish(zeros, ones, zeros, relu=False, window=1)

@@ -64,8 +64,16 @@ def run(kernel: Any, job: tuple[Any, ...], tasks: int, workspace: Workspace, scr
     threads = torch.get_num_threads() if tasks > 1 else 1  # the whole team: OpenMP ends threads that are left out
     scratch = workspace.scratch(threads * scratch_size) if scratch_size else None
     words = array("q", _append_words(job, _append_words((0, 0, tasks, kernel.address, 0, scratch, scratch_size), [])))
+    if workspace.launches is not None:
+        workspace.launches.append((words, threads))
+    start(words, threads)
+
+
+def start(words: "array[int]", threads: int) -> None:
+    """`words` are the team's counters and settings, and then the job."""
     address = words.buffer_info()[0]
-    words[_JOB], team = address + (_SCRATCH_SIZE + 1) * words.itemsize, ctypes.cast(address, _WORDS)
+    words[_NEXT_TASK], words[_NEXT_WORKER], words[_JOB] = 0, 0, address + (_SCRATCH_SIZE + 1) * words.itemsize
+    team = ctypes.cast(address, _WORDS)
     if threads == 1:
         _worker.ctypes(team)
     elif parallel := _openmp_parallel():
