@@ -116,10 +116,20 @@ def ncnn(precision: str, x: np.ndarray, folder: Path) -> Step:
 def mnn(precision: str, x: np.ndarray, folder: Path) -> Step:
     import MNN
 
-    settings = {"backend": 0, "numThread": THREADS, "precision": "high" if precision == "float32" else "low"}
-    runtime = MNN.nn.create_runtime_manager((settings,))
-    net = MNN.nn.load_module_from_file(str(folder / "net.mnn"), ["x"], ["y"], runtime_manager=runtime, rearrange=True)
-    return lambda: np.array(net.forward(MNN.expr.const(x, x.shape, MNN.expr.NCHW)).read())
+    interpreter = MNN.Interpreter(str(folder / "net.mnn"))  # quicker than its Module API
+    session = interpreter.createSession(
+        {"numThread": THREADS, "precision": "high" if precision == "float32" else "low"}
+    )
+    source = interpreter.getSessionInput(session)
+    interpreter.resizeTensor(source, x.shape)
+    interpreter.resizeSession(session)
+
+    def step() -> np.ndarray:
+        source.copyFrom(MNN.Tensor(x.shape, MNN.Halide_Type_Float, x, MNN.Tensor_DimensionType_Caffe))
+        interpreter.runSession(session)
+        return np.array(interpreter.getSessionOutput(session).getNumpyData())
+
+    return step
 
 
 def take_turn(step: Step) -> float:
