@@ -14,6 +14,7 @@ from plainnet.training.settings import Settings
 
 # In multiply-adds of the probe's convolution, fitted to runs on two cores.
 _SLOWDOWN, _PER_TRAINED_WEIGHT, _PER_FROZEN_WEIGHT, _PER_SAVED_WEIGHT = 1.1, 3000, 800, 3000
+_FIXED_SECONDS = 8  # building the network, saving it and drawing the report
 
 
 def expected_seconds(settings: Settings, classes: int, counts: dict[str, int]) -> float:
@@ -27,7 +28,7 @@ def expected_seconds(settings: Settings, classes: int, counts: dict[str, int]) -
     descent = 0 if recipe.optimiser == "none" else counts["train"] * (_SLOWDOWN * image + step / recipe.batch_size)
     once = counts.get("test", 0) + sum(images_for_head(recipe, counts["train"], classes))
     scoring = _SLOWDOWN * forward * (once + (recipe.epochs + 1) * counts.get("validation", 0))
-    return (recipe.epochs * (descent + _PER_SAVED_WEIGHT * summary.parameters) + scoring) / _multiply_adds_a_second(
+    return _FIXED_SECONDS + (recipe.epochs * (descent + _PER_SAVED_WEIGHT * summary.parameters) + scoring) / _multiply_adds_a_second(
         settings
     )
 
