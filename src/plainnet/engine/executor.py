@@ -58,15 +58,16 @@ class Executor:
         """Apply `layers` in turn. Between matched steps, maps stay in the kernels' own layout."""
         while layers:
             with torch._C.DisableTorchFunction():
-                steps, covered = _leading_steps(layers, x)
-                if steps:
-                    x = self.run_steps(steps, x)
+                steps, covered, result = _leading_steps(layers, x)
+                if result is not None:
+                    x = self.run_steps(steps, x, result)
             if not steps:
                 x, covered = layers[0](x), 1
             layers = layers[covered:]
         return x
 
-    def run_steps(self, steps: Sequence[Step], x: Tensor) -> Tensor:
+    def run_steps(self, steps: Sequence[Step], x: Tensor, result: Layout) -> Tensor:
+        """`result` is the layout that PyTorch would give."""
         from plainnet.engine.cpu import block, neighbourhood, packing, replay  # not before need, as they compile
 
         layout, first, workspace = Layout(x.shape, x.stride()), steps[0], self._workspace
@@ -89,9 +90,7 @@ class Executor:
         else:
             self._replays = self._replays or replay.Replays()
             maps = self._replays.run(key, maps, work, workspace)
-        for step in steps:
-            layout = layout_after(step, layout)
-        return packing.Unpack.apply(maps, layout, workspace)
+        return packing.Unpack.apply(maps, result, workspace)
 
     def _replay_key(self, steps: Sequence[Step], maps: Tensor) -> Hashable | None:
         """For a long run of frozen steps on a small input, all that decides which kernels run."""
@@ -123,18 +122,18 @@ class Executor:
         return self._prepared[id(weight)][1]
 
 
-def _leading_steps(layers: Sequence[nn.Module], x: Any) -> tuple[list[Step], int]:
-    """The steps that `layers` begins with, and how many layers they cover."""
+def _leading_steps(layers: Sequence[nn.Module], x: Any) -> tuple[list[Step], int, Layout | None]:
+    """The steps that `layers` begins with, how many layers they cover, and the layout of their output."""
+    if not is_plain(x) or x.ndim != 4 or pytorch_is_watching():
+        return [], 0, None
     steps: list[Step] = []
-    covered = 0
-    if is_plain(x) and not pytorch_is_watching():
-        layout = Layout(x.shape, x.stride())
-        while covered < len(layers) and (match := match_step(layers[covered:], layout.shape, packed=bool(steps))):
-            if not isinstance(match[0], Block) and not is_dense(layout):  # PyTorch would keep its odd strides
-                break
-            steps.append(match[0])
-            covered, layout = covered + match[1], layout_after(match[0], layout)
-    return steps, covered
+    covered, layout = 0, Layout(x.shape, x.stride())
+    while covered < len(layers) and (match := match_step(layers[covered:], layout.shape, packed=bool(steps))):
+        if not isinstance(match[0], Block) and not is_dense(layout):  # PyTorch would keep its odd strides
+            break
+        steps.append(match[0])
+        covered, layout = covered + match[1], layout_after(match[0], layout)
+    return steps, covered, layout if steps else None
 
 
 class _TakeLayers(TorchFunctionMode):
@@ -158,5 +157,5 @@ class _TakeLayers(TorchFunctionMode):
         ):
             return self.executor.run_dense(*args, **kwargs)
         elif func is torch.conv2d and (block := match_convolution(x.shape, *args[1:], **kwargs)):
-            return self.executor.run_steps([block], x)
+            return self.executor.run_steps([block], x, layout_after(block, Layout(x.shape, x.stride())))
         return func(*args, **kwargs)

@@ -1,7 +1,7 @@
 """Find what the kernels can run. A layer is known by the code that calling it would run, never by its name."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
@@ -69,6 +69,7 @@ class MaxPool:
         return (side + 2 * self.padding - self.side) // self.stride + 1
 
 
+_HALVING = MaxPool(2, 2, 0)
 Step = Block | ResponseNorm | MaxPool
 
 
@@ -123,6 +124,8 @@ def pytorch_is_watching() -> bool:
 
 def _square(value: Any) -> int | None:
     """The side, where a layer's setting is one whole number for both axes."""
+    if type(value) is int:
+        return value
     sides = set(value) if isinstance(value, tuple | list) and len(value) <= 2 else {value}
     return sides.pop() if len(sides) == 1 and all(isinstance(side, int) for side in sides) else None
 
@@ -247,14 +250,15 @@ def _match_block(layers: Sequence[Any], shape: Sequence[int]) -> tuple[Block, in
     if block is None:
         return None
     shape, covered = block.convolved_shape(shape), 1
+    parts: dict[str, Any] = {}
     for layer in layers[1:4]:
-        if covered == 1 and _is_norm(layer, shape):
-            block = replace(block, norm=layer)
-        elif block.relu is None and acts_as(layer, nn.ReLU):
-            block = replace(block, relu=layer, relu_follows_pool=block.pool)
-        elif not block.pool and _match_pool(layer, shape) == MaxPool(2, 2, 0):
-            block = replace(block, pool=True)
+        if "relu" not in parts and acts_as(layer, nn.ReLU):
+            parts |= {"relu": layer, "relu_follows_pool": "pool" in parts}
+        elif covered == 1 and _is_norm(layer, shape):
+            parts["norm"] = layer
+        elif "pool" not in parts and _match_pool(layer, shape) == _HALVING:
+            parts["pool"] = True
         else:
             break
         covered += 1
-    return block, covered
+    return Block(**vars(block) | parts), covered

@@ -11,7 +11,7 @@ from plainnet.engine.cpu.dense_kernels import STRETCH, TERMS
 from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.cpu.planning import ceil_divide
 from plainnet.engine.cpu.pointwise import padded
-from plainnet.engine.cpu.target import PANEL, STRIP
+from plainnet.engine.cpu.target import LANES, PANEL, STRIP
 from plainnet.engine.patterns import is_plain
 
 _ROWS_PER_TASK = 128
@@ -30,7 +30,10 @@ def run_dense(x: Tensor, weight: Tensor, bias: Tensor | None, resources: Resourc
 
 def _product(left: Tensor, right: Tensor, transposed: bool, workspace: Workspace) -> Tensor:
     (rows, depth), columns = left.shape, right.shape[0 if transposed else 1]
-    block = (min(rows, _ROWS_PER_TASK), STRIP if transposed else STRETCH)
+    stretch = STRETCH
+    while not transposed and stretch > STRIP and ceil_divide(columns, stretch) < torch.get_num_threads():
+        stretch //= 2
+    block = (min(rows, _ROWS_PER_TASK), STRIP if transposed else stretch, (stretch // LANES).bit_length() - 1)
     down, runs, slot = ceil_divide(rows, block[0]), ceil_divide(depth, TERMS), block[0] * (2 * TERMS + 1)
     entries, out = workspace.empty(down, runs, slot), workspace.empty(rows, columns)
     strides, in_int16 = (left.stride(0), left.stride(1)), right.dtype is torch.int16

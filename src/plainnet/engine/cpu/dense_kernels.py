@@ -32,6 +32,8 @@ class MatrixJob(NamedTuple):
     columns: int
     rows_per_task: int
     columns_per_task: int
+    stretch_bits: int
+    """Of the vectors in each piece of `right` that is fetched."""
 
 
 @kernel(MatrixJob)
@@ -54,29 +56,33 @@ def vector_at(job: MatrixJob, column: int) -> int:
 
 
 class Later(NamedTuple):
-    """Pieces of STRETCH weights that will soon be packed."""
+    """Pieces of `right` that will soon be packed."""
 
     start: Floats
     step: int
     vector: int
     """The floats that LANES weights take up."""
+    length_bits: int
+    """Of the vectors in a piece."""
 
 
 @helper
 def later_pieces(job: MatrixJob, first: int, start: int, column: int) -> Later:
-    """This strip's share of the next TERMS x STRETCH or STRIP x STRETCH of `right`."""
-    share = TERMS * STRIP // STRETCH
+    """This strip's share of the next STRIP x STRETCH of `right`, or of the task's next TERMS rows."""
+    share = TERMS * STRIP // LANES >> job.stretch_bits
     if job.transposed:
         stretch, offset = divmod(first, STRETCH)
         corner = (column + offset // TERMS * share) * job.depth + (stretch + 1) * STRETCH
-        return Later(job.right + corner, job.depth, LANES)
+        return Later(job.right + corner, job.depth, LANES, job.stretch_bits)
     corner = (first + TERMS + (column - start) // STRIP * share) * job.columns + start
-    return Later(job.right + (corner >> job.in_int16), job.columns >> job.in_int16, LANES >> job.in_int16)
+    return Later(
+        job.right + (corner >> job.in_int16), job.columns >> job.in_int16, LANES >> job.in_int16, job.stretch_bits
+    )
 
 
 @helper
 def fetch(later: Later, vector: int) -> None:
-    piece, place = divmod(vector, STRETCH // LANES)
+    piece, place = vector >> later.length_bits, vector & ((1 << later.length_bits) - 1)
     prefetch(later.start + (piece * later.step + place * later.vector))
 
 

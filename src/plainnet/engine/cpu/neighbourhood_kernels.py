@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from plainnet.engine.cpu.jit import helper, kernel
+from plainnet.engine.cpu.microkernels import prefetch
 from plainnet.engine.cpu.pointwise_kernels import Maps, clear, pixel
 from plainnet.engine.cpu.simd import Floats, Vector, load, splat, square_root, store, where_above
 from plainnet.engine.cpu.target import LANES
@@ -90,6 +91,7 @@ def take_largest(
         for j in columns:
             source, here = pixel(x, image, i, j), splat(cell)
             for c in range(0, x.channels, LANES):
+                prefetch(source + (c + 2 * x.width * x.channels))  # for the next row of windows
                 value, best = load(source + c), load(earlier + c)
                 store(largest + c, where_above(value, best, value, best))
                 if noting:

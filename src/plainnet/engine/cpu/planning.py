@@ -44,7 +44,7 @@ def make_plan(problem: Problem) -> Plan:
     images, height, width, inputs, outputs, taps, padding, pooled, purpose, frozen, fast, workers = problem
     summing, is_deep = purpose == "filter gradient", inputs >= _FEWEST_QUANTISED_TERMS
     fast = fast and INT16_PRODUCT is not None
-    roomy = purpose == "inference" and is_deep and not fast
+    roomy = purpose == "inference" and not (fast and is_deep)
     index = choose_scheme(images, height, width, taps, padding, pooled, roomy)
     side, points = SCHEMES[index].output.shape
     down, across = ceil_divide(height, side), ceil_divide(width, side)
