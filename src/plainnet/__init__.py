@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from plainnet.engine import accelerate
     from plainnet.model import Model, load
     from plainnet.nets.builder import build
+    from plainnet.training.comparison import compare
     from plainnet.training.run import resume, train
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "PlainnetError",
     "accelerate",
     "build",
+    "compare",
     "evaluate",
     "explain",
     "load",
@@ -35,6 +37,7 @@ _HOMES = {
     "PerceptualLoss": "analysis.perceptual",
     "accelerate": "engine",
     "build": "nets.builder",
+    "compare": "training.comparison",
     "evaluate": "analysis.evaluation",
     "explain": "analysis.gradcam",
     "load": "model",

@@ -85,6 +85,14 @@ def test_explain_draws_a_picture(command, trained, photos):
     assert plainnet.read_image("000.gradcam.png").shape == (224, 448, 3)
 
 
+def test_compare_takes_trains_flags(command, photos):
+    flags = "--vary dense=8:4,none --seeds 1 --epochs 1 --width 0.125 --no-mirror --out table"
+    code, out, _ = command("compare", photos, *flags.split())
+    assert code == 0 and [line.split()[0] for line in out.splitlines()] == ["dense", "8:4", "none"]
+    assert {plainnet.load(run).options.dense for run in Path("runs/arms").iterdir()} == {(8, 4), ()}
+    assert json.loads(command("compare", photos, *flags.split(), "--json")[1])["arms"][1]["margin"] is None
+
+
 def test_summary(command):
     listing = command("summary")[1].splitlines()
     assert [line.split()[0] for line in listing if "ImageNet" in line][-2:] == ["vgg19_bn", "alexnet"]
@@ -151,6 +159,13 @@ def test_names_stay_text(command, trained, photos):
         ("features MODEL PHOTOS --layer pool1 --pool median --out new", "mean, max"),
         ("features MODEL PHOTOS --layer pool1 --out .", "not an empty folder"),
         ("features MODEL PHOTOS PHOTOS PHOTOS PHOTOS PHOTOS cut.tar.gz --layer pool5 --out new", "not an image"),
+        ("compare PHOTOS --vary colour=a,b", "learning_rate"),
+        ("compare PHOTOS --vary lrn=maybe,on", "on, true"),
+        ("compare PHOTOS --vary seed=1,2", "same images and seeds"),
+        ("compare PHOTOS --vary epochs=1", "two values"),
+        ("compare PHOTOS --vary epochs=1,2 --epochs 3", "both varied and set"),
+        ("compare PHOTOS --vary activation=relu,default", "the same run"),
+        ("compare PHOTOS --vary activation=relu,swish", "swish"),
         ("summary vgg17", "'vgg17'"),
     ],
 )

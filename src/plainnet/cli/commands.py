@@ -10,6 +10,7 @@ import plainnet
 from plainnet.cli import options as flags
 from plainnet.cli import output, tables
 from plainnet.cli.options import numbers
+from plainnet.cli.varying import read_comparison
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.files import output_path
 from plainnet.nets.architectures import ARCHITECTURES
@@ -68,30 +69,23 @@ def train(
     as_json: flags.Json = False,
 ) -> None:
     """Train a network, then score it once on held-out images."""
-    network = flags.network_options(locals())
-    model = plainnet.train(
-        data,
-        arch=arch,
-        weights=weights,
-        head_only=head_only,
-        train_from=train_from,
-        recipe=recipe,
-        epochs=epochs,
-        seed=seed,
-        out=out,
-        batch_size=batch_size,
-        learning_rate=learning_rate,
-        mirror=mirror,
-        balance=balance,
-        fit=fit,
-        scale=numbers("scale", scale, int),
-        validation=validation,
-        device=device,
-        precision=precision,
-        threads=threads,
-        **network,
-    )
-    output.show_run(model, as_json)
+    output.show_run(plainnet.train(data, **flags.training_keywords(locals())), as_json)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def compare(
+    context: typer.Context,
+    data: Annotated[str, Argument(metavar="DATA", help=flags.DATA_HELP)],
+    vary: Annotated[str, Option(metavar="SETTING=A,B", help="Any flag of `train`. The first value is the baseline.")],
+    seeds: Annotated[int, Option(metavar="N", help="Runs of each value.")] = 3,
+    out: Annotated[Path | None, Option(metavar="FOLDER", help="For the table and plot. By default, in runs/.")] = None,
+    arms: Annotated[Path, Option(metavar="FOLDER", help="Where the runs are kept and shared.")] = Path("runs/arms"),
+    as_json: flags.Json = False,
+) -> None:
+    """Train each value of one setting on the same seeds. Flags of `train` after DATA apply to all."""
+    setting, values, others = read_comparison(typer.main.get_group(app).commands["train"], vary, context.args)
+    comparison = plainnet.compare(data, setting, values, seeds=seeds, out=out, arms=arms, **others)
+    tables.show_comparison(comparison, as_json)
 
 
 @app.command()

@@ -57,3 +57,10 @@ def checkpoint_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords of `load` among a command's arguments."""
     figures = {name: numbers(name, arguments[name], float) for name in ("mean", "std")}
     return {"arch": arguments["arch"], "classes": arguments["classes"], **figures}
+
+
+def training_keywords(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of `train`, from all of that command's arguments."""
+    others = {"data", "as_json", *(option.name for option in fields(Options))}
+    plain = {name: value for name, value in arguments.items() if name not in others}
+    return plain | network_options(arguments) | {"scale": numbers("scale", arguments["scale"], int)}

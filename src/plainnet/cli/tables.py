@@ -1,11 +1,16 @@
-"""The tables of `plainnet summary`."""
+"""The tables of `plainnet summary` and `plainnet compare`."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from plainnet.nets.architectures import ARCHITECTURES, WITH_PUBLIC_WEIGHTS
 from plainnet.nets.summary import Summary, summarise
+from plainnet.terminal import printable, say
+
+if TYPE_CHECKING:
+    from plainnet.training.comparison import Comparison
 
 
 def show_architectures(as_json: bool) -> None:
@@ -35,6 +40,29 @@ def show_summary(name: str, summary: Summary, as_json: bool) -> None:
     print(f"\nNeurons: {summary.neurons:,}")
     weights, outputs = summary.parameter_bytes / 1e6, summary.activation_bytes / 1e6
     print(f"Memory in float32: {weights:,.1f} MB of parameters, {outputs:,.1f} MB of layer outputs for each image")
+
+
+def show_comparison(comparison: "Comparison", as_json: bool) -> None:
+    say(f"The table and the plot are in {comparison.folder}")
+    if as_json:
+        print(json.dumps({**asdict(comparison), "folder": str(comparison.folder)}))
+        return
+
+    def points(form: str, value: float | None, spread: float | None) -> str:
+        return (
+            "" if value is None else format(100 * value, form) + ("" if spread is None else f" +- {100 * spread:.2f}")
+        )
+
+    rows = [
+        (
+            printable(arm.value),
+            points(".2f", arm.top1, arm.deviation),
+            points("+.2f", arm.difference, arm.margin),
+            arm.verdict,
+        )
+        for arm in comparison.arms
+    ]
+    _print_table((comparison.setting, "Validation % (+- sd)", "Difference (95%)", "Verdict"), rows)
 
 
 def _print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -89,7 +89,7 @@ def finish_run(folder: RunFolder, settings: Settings, data: RunData, start: Mode
             batch = next(trainer.batches.epoch(0))[0] if trainer.optimisers else None
             del trainer  # and with it the optimisers' memory
             model.save(folder.model_file)
-            held = "test" if "test" in splits else "validation"
+            held = "test" if "test" in splits and settings.scores_test else "validation"
             split = "train" if is_copy_of(dataset, splits[held], splits["train"]) else held
             outcomes = score([model], dataset, split, splits[held], threads=settings.threads)
             shown = asdict(settings) | {"versions": None, "temperature": round(temperature, 4)}

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import filelock
 import numpy as np
+import pydantic
 from torch import Tensor
 
 from plainnet.data.known import RUN_MARKER
@@ -113,6 +114,15 @@ class RunFolder:
         table.writeheader()
         table.writerows(map(asdict, history))
         write_file(self.history_file, text.getvalue().encode())
+
+    def read_history(self) -> list[Epoch]:
+        try:
+            rows = csv.DictReader(self.history_file.read_text(encoding="utf-8").splitlines())
+            return [pydantic.TypeAdapter(Epoch).validate_python({k: v or None for k, v in row.items()}) for row in rows]
+        except (OSError, ValueError) as error:
+            raise PlainnetError(
+                f"{self.history_file} is missing or damaged. Delete the run to train it again."
+            ) from error
 
     def write_result(self, result: Result) -> None:
         write_file(self.result_file, dump_record(result, indent=2).encode())

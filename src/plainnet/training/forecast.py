@@ -13,7 +13,7 @@ from plainnet.training.recipes import images_for_head
 from plainnet.training.settings import Settings
 
 # In multiply-adds of the probe's convolution, fitted to runs on two cores.
-_SLOWDOWN, _PER_TRAINED_WEIGHT, _PER_FROZEN_WEIGHT, _PER_SAVED_WEIGHT = 1.1, 3000, 800, 3000
+_PER_MULTIPLY_ADD, _PER_TRAINED_WEIGHT, _PER_FROZEN_WEIGHT, _PER_SAVED_WEIGHT = 0.9, 3000, 800, 3000
 _FIXED_SECONDS = 8  # building the network, saving it and drawing the report
 
 
@@ -25,12 +25,14 @@ def expected_seconds(settings: Settings, classes: int, counts: dict[str, int]) -
     forward, weights = summary.multiply_adds, sum(layer.parameters for layer in trained)
     image = forward + sum(layer.multiply_adds for layer in (*trained, *backward))
     step = _PER_TRAINED_WEIGHT * weights + _PER_FROZEN_WEIGHT * (summary.parameters - weights)
-    descent = 0 if recipe.optimiser == "none" else counts["train"] * (_SLOWDOWN * image + step / recipe.batch_size)
-    once = counts.get("test", 0) + sum(images_for_head(recipe, counts["train"], classes))
-    scoring = _SLOWDOWN * forward * (once + (recipe.epochs + 1) * counts.get("validation", 0))
-    return _FIXED_SECONDS + (recipe.epochs * (descent + _PER_SAVED_WEIGHT * summary.parameters) + scoring) / _multiply_adds_a_second(
-        settings
+    descent = (
+        0 if recipe.optimiser == "none" else counts["train"] * (_PER_MULTIPLY_ADD * image + step / recipe.batch_size)
     )
+    once = counts.get("test", 0) + sum(images_for_head(recipe, counts["train"], classes))
+    scoring = _PER_MULTIPLY_ADD * forward * (once + (recipe.epochs + 1) * counts.get("validation", 0))
+    return _FIXED_SECONDS + (
+        recipe.epochs * (descent + _PER_SAVED_WEIGHT * summary.parameters) + scoring
+    ) / _multiply_adds_a_second(settings)
 
 
 def _multiply_adds_a_second(settings: Settings) -> float:

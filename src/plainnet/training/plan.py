@@ -44,6 +44,7 @@ class Request:
     balance: bool | None
     fit: str | None
     scale: int | Sequence[int] | None
+    validation: float | None
     seed: int
     device: str
     precision: str
@@ -54,6 +55,8 @@ class Request:
         check_choice("precision", self.precision, PRECISIONS)
         check_choice("fit", self.fit or "crop", FITS)
         check_seed(self.seed)
+        if self.validation is not None and not 0 <= self.validation <= 0.5:
+            raise PlainnetError(f"validation must be a share from 0 to 0.5, not {self.validation}.")
         if self.scale is not None and self.fit not in (None, "crop"):
             raise PlainnetError(f"--scale is for crops, so it does not go with --fit {self.fit}. Leave one out.")
         given = [

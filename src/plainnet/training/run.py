@@ -1,12 +1,15 @@
 """Start a run, or take one up again."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from plainnet.data.known import are_wnids
+import numpy as np
+
+from plainnet.data.dataset import Dataset
+from plainnet.data.known import RUN_MARKER, are_wnids
 from plainnet.data.sources import DataSource, locate, read_located
 from plainnet.data.splits import make_splits
 from plainnet.errors import PlainnetError
@@ -29,6 +32,16 @@ class TrainedModel(Model):
 
     run: Path
     result: Result
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run that is ready to begin."""
+
+    dataset: Dataset
+    splits: dict[str, np.ndarray]
+    settings: Settings
+    start: Model | None
 
 
 def train(
@@ -59,53 +72,53 @@ def train(
 
     `options` change the network, as in `build`. Nothing is written until every image has been read.
     """
-    request = Request(
-        data=locate(data),
-        arch=arch,
-        options=Options.from_keywords(options),
-        weights=None if weights is None else _lasting_name(weights),
-        head_only=head_only,
-        train_from=train_from,
-        recipe=recipe,
-        epochs=epochs,
-        batch_size=batch_size,
-        learning_rate=learning_rate,
-        mirror=mirror,
-        balance=balance,
-        fit=fit,
-        scale=scale,
-        seed=seed,
-        device=str(choose_device(device)),
-        precision=precision,
-        threads=choose_threads(threads),
-    )
-    if validation is not None and not 0 <= validation <= 0.5:
-        raise PlainnetError(f"validation must be a share from 0 to 0.5, not {validation}.")
+    request = make_request(locals())
     folder = None if out is None else RunFolder(Path(out).expanduser())
     if folder is not None:
         folder.check_unused()
-
     with silenced(quiet):
-        start, dataset = None if weights is None else load(weights), read_located(request.data, request.threads)
-        if start is None and (public := default_weights(request, dataset)):
-            start, request = load_public(public), replace(request, weights=public)
-        if request.weights in WITH_PUBLIC_WEIGHTS and are_wnids(dataset.classes):
-            warn("The public weights trained on ImageNet. Imagenette's validation photos are among those they saw.")
-        splits = make_splits(dataset, seed, validation, training_digests(start))
-        settings = plan_run(request, dataset, splits["train"], start)
-        announce(settings, dataset, splits)
-        decoded = decode(dataset, splits, settings)
-        if start is None:
-            fitted = settings.preprocessing.fitted_to(decoded.train.pixels, settings.recipe.standardise)
-            settings = replace(settings, preprocessing=fitted)
-        name = f"{Path(request.data).name.partition('.')[0]}-{settings.architecture}"
-        folder = folder or RunFolder.first_free(Path("runs") / name)
-        with folder.locked():
-            folder.check_unused()
-            folder.begin(settings, splits)
-            say(f"Run folder: {folder.path}")
-            finish_run(folder, settings, decoded, start)
-        return _trained_model(folder, settings.device)
+        return _trained_model(carry_out(make_plan(request), folder), request.device)
+
+
+def make_request(arguments: Mapping[str, Any]) -> Request:
+    """From all of `train`'s arguments, by name."""
+    resolved: dict[str, Any] = {
+        "data": locate(arguments["data"]),
+        "options": Options.from_keywords(arguments["options"]),
+        "weights": None if arguments["weights"] is None else _lasting_name(arguments["weights"]),
+        "device": str(choose_device(arguments["device"])),
+        "threads": choose_threads(arguments["threads"]),
+    }
+    return Request(**{field.name: arguments[field.name] for field in fields(Request)} | resolved)
+
+
+def make_plan(request: Request, dataset: Dataset | None = None) -> Plan:
+    start = None if request.weights is None else _load_weights(request.weights)
+    dataset = dataset or read_located(request.data, request.threads)
+    if start is None and (public := default_weights(request, dataset)):
+        start, request = load_public(public), replace(request, weights=public)
+    if request.weights in WITH_PUBLIC_WEIGHTS and are_wnids(dataset.classes):
+        warn("The public weights trained on ImageNet. Imagenette's validation photos are among those they saw.")
+    splits = make_splits(dataset, request.seed, request.validation, training_digests(start))
+    return Plan(dataset, splits, plan_run(request, dataset, splits["train"], start), start)
+
+
+def carry_out(plan: Plan, folder: RunFolder | None) -> RunFolder:
+    """Train into `folder`, or else into a new one under runs/."""
+    settings = plan.settings
+    announce(settings, plan.dataset, plan.splits)
+    decoded = decode(plan.dataset, plan.splits, settings)
+    if plan.start is None:
+        fitted = settings.preprocessing.fitted_to(decoded.train.pixels, settings.recipe.standardise)
+        settings = replace(settings, preprocessing=fitted)
+    name = f"{Path(settings.data).name.partition('.')[0]}-{settings.architecture}"
+    folder = folder or RunFolder.first_free(Path("runs") / name)
+    with folder.locked():
+        folder.check_unused()
+        folder.begin(settings, plan.splits)
+        say(f"Run folder: {folder.path}")
+        finish_run(folder, settings, decoded, plan.start)
+    return folder
 
 
 def resume(
@@ -149,12 +162,17 @@ def _start_again(folder: RunFolder, settings: Settings) -> Model | None:
     with silenced(True):
         if folder.checkpoint_file.exists() and folder.model_file.exists():
             return load(folder.model_file)
-    return load_public(settings.weights) if settings.weights in WITH_PUBLIC_WEIGHTS else load(settings.weights)
+    return _load_weights(settings.weights)
+
+
+def _load_weights(name: str) -> Model:
+    return load_public(name) if name in WITH_PUBLIC_WEIGHTS else load(name)
 
 
 def _lasting_name(weights: ModelSource) -> str:
     """One that `resume` can follow from any folder."""
-    return str(Path(weights).expanduser().resolve()) if own_model_file(weights) else os.fspath(weights)
+    path = Path(weights).expanduser()
+    return str(path.resolve()) if own_model_file(weights) or (path / RUN_MARKER).exists() else os.fspath(weights)
 
 
 def _trained_model(folder: RunFolder, device: str) -> TrainedModel:

@@ -28,6 +28,8 @@ class Settings:
     precision: str
     threads: int
     versions: dict[str, str]
+    scores_test: bool = True
+    """False for the runs of a comparison, which are chosen among and so report on validation images."""
 
     def __post_init__(self) -> None:
         vary(self.architecture, self.options)
