@@ -32,7 +32,12 @@ def _figure(width: float, height: float) -> Any:
 
 
 def _embed_figure(figure: Any) -> str:
-    figure.savefig(content := io.BytesIO(), format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    figure.savefig(
+        content := io.BytesIO(),
+        format="svg",
+        bbox_inches="tight",
+        metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")),
+    )
     return _data_url("image/svg+xml", content)
 
 
