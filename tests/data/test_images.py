@@ -46,7 +46,10 @@ def test_the_format_comes_from_the_content():
     assert np.array_equal(read_image("really-png.JPEG"), IMAGE)
 
 
-@pytest.mark.parametrize(("content", "message"), [(png(IMAGE)[:99], "bad.png: .*truncated"), (b"text", "not an image")])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(png(IMAGE)[:99], "bad.png: .*truncated"), (b"text", "not an image"), (b"II*\0abcd", "damaged")],
+)
 def test_a_bad_file_is_named(content, message):
     Path("bad.png").write_bytes(content)
     with pytest.raises(PlainnetError, match=message):

@@ -113,6 +113,8 @@ def _naming_failures(source: ImageSource) -> Iterator[None]:
             reason = f"it is not an image in a known format ({', '.join(_FORMATS)})"
         elif isinstance(error, Image.DecompressionBombError):
             reason = f"it has more than {MOST_PIXELS // 10**6} megapixels. Scale it down or cut it into tiles"
+        elif isinstance(error, LookupError):  # whose message is only an index
+            reason = "it is damaged"
         else:
             reason = getattr(error, "strerror", None) or str(error).rstrip(".") or "it is damaged"
         raise UnreadableImageError(name_of(source), reason) from error
