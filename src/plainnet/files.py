@@ -41,3 +41,8 @@ def output_path(path: str | os.PathLike[str], suffix: str, flag: str) -> Path:
     if not path.parent.is_dir():
         raise PlainnetError(f"Cannot write {path}: there is no folder {path.parent}. Make it first.")
     return path
+
+
+def check_new_or_empty(folder: Path, besides: str | None = None) -> None:
+    if folder.exists() and (not folder.is_dir() or any(file.name != besides for file in folder.iterdir())):
+        raise PlainnetError(f"{folder} already exists and is not an empty folder. Choose another --out.")

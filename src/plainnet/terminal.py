@@ -23,6 +23,10 @@ def say(message: str) -> None:
         print(printable(message), file=sys.stderr, flush=True)
 
 
+def is_quiet() -> bool:
+    return _quiet.get()
+
+
 def warn(message: str) -> None:
     """For what the user must hear even in a quiet run."""
     print(printable(f"Warning: {message}"), file=sys.stderr, flush=True)

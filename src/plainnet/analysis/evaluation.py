@@ -53,9 +53,11 @@ def evaluate(
         if not models:
             raise PlainnetError("Give at least one model to evaluate.")
         dataset = read_located(location, choose_threads(threads))
-        models = [replace(each, preprocessing=with_levels(each.preprocessing, dataset.levels())) for each in models]
-        splits = _splits_as_trained(models, dataset)
-        name, rows = _choose_rows(models, dataset, splits, split)
+        levels = dataset.levels()
+        models = [replace(each, preprocessing=with_levels(each.preprocessing, levels)) for each in models]
+        seen = dataset.among(np.concatenate([training_digests(each) for each in models]))
+        splits = _splits_as_trained(models, dataset, seen)
+        name, rows = _choose_rows(dataset, splits, seen, split)
         outcomes = score(models, dataset, name, rows, protocol, scales, precision, threads)
         if page is not None:
             first = models[0]
@@ -116,18 +118,14 @@ def _warn_at_chance(top1: float, images: int, classes: int) -> None:
         )
 
 
-def _trained_on(models: Sequence[Model], dataset: Dataset) -> np.ndarray:
-    return dataset.among(np.concatenate([training_digests(model) for model in models]))
-
-
-def _splits_as_trained(models: Sequence[Model], dataset: Dataset) -> dict[str, np.ndarray]:
+def _splits_as_trained(models: Sequence[Model], dataset: Dataset, seen: np.ndarray) -> dict[str, np.ndarray]:
     """The data's own splits, with those that training carved out of them. Held out means unseen by every model."""
     splits = dict(dataset.splits)
     pool = splits.get("train", splits.get(UNSPLIT))
     records = [model.provenance for model in models if model.provenance is not None]
     if not records or pool is None or "validation" in splits:
         return splits
-    trained = dataset.related(_trained_on(models, dataset))[pool]
+    trained = dataset.related(seen)[pool]
     validated = dataset.among(np.concatenate([unpack_digests(r.validation_images) for r in records]))[pool] & ~trained
     if "test" in splits or (validated.any() and not all(record.training_images for record in records)):
         splits.pop(UNSPLIT, None)
@@ -138,7 +136,7 @@ def _splits_as_trained(models: Sequence[Model], dataset: Dataset) -> dict[str, n
 
 
 def _choose_rows(
-    models: Sequence[Model], dataset: Dataset, splits: dict[str, np.ndarray], split: str | None
+    dataset: Dataset, splits: dict[str, np.ndarray], seen: np.ndarray, split: str | None
 ) -> tuple[str, np.ndarray]:
     if split is None:
         split = next((name for name in HELD_OUT if name in splits), UNSPLIT)
@@ -149,4 +147,4 @@ def _choose_rows(
     choices, name = splits | {UNSPLIT: np.arange(len(dataset.images))}, SPLIT_SPELLINGS.get(split.lower(), split)
     if name not in choices:
         raise PlainnetError(f"The data has no split {split!r}. Choose from: {', '.join(choices)}.")
-    return name, unseen(choices[name], _trained_on(models, dataset), name) if name in HELD_OUT else choices[name]
+    return name, unseen(choices[name], seen, name) if name in HELD_OUT else choices[name]

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -30,8 +31,8 @@ _FORMATS = {
 }
 # Pictures too, so they are reported as skipped and not passed over in silence.
 _FOREIGN_SUFFIXES = (".arw", ".cr2", ".cr3", ".czi", ".dcm", ".exr", ".jp2", ".jxl", ".nd2", ".psd", ".svg")
-_IMAGE_SUFFIXES = (*(suffix for suffixes in _FORMATS.values() for suffix in suffixes), *_FOREIGN_SUFFIXES)
 _RAW_SUFFIXES = (".dng", ".nef")  # TIFF files whose first page is only a thumbnail
+_IMAGE_SUFFIXES = (*chain(*_FORMATS.values()), *_FOREIGN_SUFFIXES, *_RAW_SUFFIXES)
 _HEADER_BYTES, _PNG_DEPTH = 32, 24
 
 
@@ -73,13 +74,15 @@ def decode(source: ImageSource, scale: int | None = None) -> Image.Image | DeepI
     with _naming_failures(source), _pillows_settings:
         if isinstance(source, Image.Image):
             return _from_pillow(ImageOps.exif_transpose(source))
+        if name_of(source).lower().endswith(_RAW_SUFFIXES):
+            raise Image.UnidentifiedImageError
         with _open(source) as file:
             return _from_file(file, scale)
 
 
 def is_image(file: Path | Encoded) -> bool:
     """By its suffix, or else by its first bytes."""
-    if file.name.lower().endswith((*_IMAGE_SUFFIXES, *_RAW_SUFFIXES)):
+    if file.name.lower().endswith(_IMAGE_SUFFIXES):
         return True
     try:
         with _open(file) as opened:
@@ -103,8 +106,6 @@ def _open(file: str | os.PathLike[str] | Encoded) -> IO[bytes]:
 @contextmanager
 def _naming_failures(source: ImageSource) -> Iterator[None]:
     try:
-        if name_of(source).lower().endswith(_RAW_SUFFIXES):
-            raise Image.UnidentifiedImageError
         yield
     except MemoryError:  # the machine's fault, not the file's
         raise

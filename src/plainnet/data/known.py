@@ -101,8 +101,13 @@ def are_characters(classes: Sequence[str]) -> bool:
     return all(len(name) == 1 or name.isdigit() for name in classes)
 
 
+def bare(name: str) -> str:
+    """Without case, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", name.lower())
+
+
 def _letters(classes: Sequence[str]) -> set[str]:
-    return {re.sub(r"[\W_]", "", name.lower()) for name in classes}
+    return set(map(bare, classes))
 
 
 def mirroring_is_harmless(classes: Sequence[str]) -> bool:

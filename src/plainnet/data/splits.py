@@ -67,7 +67,7 @@ def _keep_apart(dataset: Dataset, splits: dict[str, np.ndarray], held: str) -> N
         warn(f"The {held} images are duplicates of the training images, so their score is a training score.")
         return  # the usual check that a network can overfit
     for name in (name for name in ("train", "validation") if name in splits and name != held):
-        is_copy = np.isin(dataset.pixel_digests[splits[name]], dataset.pixel_digests[splits[held]])
+        is_copy = _copies(dataset, splits[name], splits[held])
         if is_copy.any():
             first = dataset.names[splits[name][is_copy][0]]
             warn(f"Left out of {name}: {is_copy.sum():,} duplicates of {held} images, such as {first}.")
@@ -84,8 +84,12 @@ def _keep_apart(dataset: Dataset, splits: dict[str, np.ndarray], held: str) -> N
         )
 
 
+def _copies(dataset: Dataset, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return np.isin(dataset.pixel_digests[rows], dataset.pixel_digests[others])
+
+
 def is_copy_of(dataset: Dataset, rows: np.ndarray, others: np.ndarray) -> bool:
-    return bool(np.isin(dataset.pixel_digests[rows], dataset.pixel_digests[others]).all())
+    return bool(_copies(dataset, rows, others).all())
 
 
 def groups_in_both(dataset: Dataset, rows: np.ndarray, others: np.ndarray) -> list[str]:

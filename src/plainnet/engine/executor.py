@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.patterns import (
     Block,
+    Convolution,
     Step,
     averages_nothing,
     covers_whole_map,
@@ -35,7 +36,7 @@ class Executor:
     def __init__(self, frozen_weights: Iterable[Tensor] | None, fast: bool = False) -> None:
         self.frozen, self.fast = frozen_weights is not None, fast
         self._frozen_weights = {id(weight): weight for weight in frozen_weights or ()}
-        self._prepared: dict[int, tuple[tuple[int, int], Resources]] = {}
+        self._prepared: dict[int, tuple[tuple[int, int], dict[Any, Any]]] = {}
         self._workspace = Workspace()
         self._replays: Any = None
 
@@ -79,7 +80,7 @@ class Executor:
         def work(maps: Tensor, workspace: Workspace) -> Tensor:
             for step in steps:
                 if isinstance(step, Block):
-                    resources = self._resources(step.weight)._replace(workspace=workspace)
+                    resources = self._resources(step.weight, workspace)
                     maps = block.run_block(maps, packing.folded(step), resources)
                 else:
                     maps = neighbourhood.Neighbourhood.apply(maps, step, workspace)
@@ -107,19 +108,19 @@ class Executor:
         editions = (step.edition() if isinstance(step, Block) else step for step in steps)
         return maps.shape, torch.get_num_threads(), *editions
 
-    def run_dense(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
+    def run_dense(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         from plainnet.engine.cpu.dense import run_dense
 
-        y = run_dense(x.flatten(1), weight.flatten(1), bias, self._resources(weight))
+        y = run_dense(x.flatten(1), weight.flatten(1), bias, self._resources(weight, self._workspace))
         return y if x.ndim == 2 else y.as_strided(*dense((*y.shape, 1, 1), looks_channels_last(x.shape, x.stride())))
 
-    def _resources(self, weight: Tensor) -> Resources:
+    def _resources(self, weight: Tensor, workspace: Workspace) -> Resources:
         if id(weight) not in self._frozen_weights:
-            return Resources(self._workspace, self.fast, None)
+            return Resources(workspace, self.fast, None)
         edition = (weight._version, weight.data_ptr())  # so that load_state_dict on a frozen module is seen
         if id(weight) not in self._prepared or self._prepared[id(weight)][0] != edition:
-            self._prepared[id(weight)] = (edition, Resources(self._workspace, self.fast, {}))
-        return self._prepared[id(weight)][1]
+            self._prepared[id(weight)] = (edition, {})
+        return Resources(workspace, self.fast, self._prepared[id(weight)][1])
 
 
 def _leading_steps(layers: Sequence[nn.Module], x: Any) -> tuple[list[Step], int, Layout | None]:
@@ -147,15 +148,14 @@ class _TakeLayers(TorchFunctionMode):
         kwargs = kwargs or {}
         if func not in _TAKEN or not args or not is_plain(x := args[0]) or pytorch_is_watching():
             return func(*args, **kwargs)
-        if func is F.adaptive_avg_pool2d:
-            if averages_nothing(*args, **kwargs):
-                return x.clone(memory_format=torch.contiguous_format)
-        elif (
-            covers_whole_map(*args, **kwargs)
-            if func is torch.conv2d
-            else x.ndim == 2 and is_dense_layer(*args, **kwargs)
-        ):
+        if func is F.adaptive_avg_pool2d and averages_nothing(*args, **kwargs):
+            return x.clone(memory_format=torch.contiguous_format)
+        if func is F.linear and x.ndim == 2 and is_dense_layer(*args, **kwargs):
             return self.executor.run_dense(*args, **kwargs)
-        elif func is torch.conv2d and (block := match_convolution(x.shape, *args[1:], **kwargs)):
-            return self.executor.run_steps([block], x, layout_after(block, Layout(x.shape, x.stride())))
+        if func is torch.conv2d:
+            call = Convolution(*args[1:], **kwargs)
+            if covers_whole_map(x, call):
+                return self.executor.run_dense(x, call.weight, call.bias)
+            if block := match_convolution(x.shape, call):
+                return self.executor.run_steps([block], x, layout_after(block, Layout(x.shape, x.stride())))
         return func(*args, **kwargs)

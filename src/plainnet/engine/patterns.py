@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -134,16 +134,20 @@ def _fits(tensor: Tensor | None, channels: int) -> bool:
     return tensor is None or (is_plain(tensor) and tensor.shape == (channels,))
 
 
-def match_convolution(
-    shape: Sequence[int],
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Block | None:
+class Convolution(NamedTuple):
+    """The arguments of `torch.conv2d` after its input."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    groups: int = 1
+
+
+def match_convolution(shape: Sequence[int], call: Convolution) -> Block | None:
     """The block for `torch.conv2d` on an input of `shape`. Anything doubtful is left to PyTorch and its errors."""
+    weight, bias, stride, padding, dilation, groups = call
     if len(shape) != 4 or not is_plain(weight) or weight.ndim != 4 or not _fits(bias, len(weight)):
         return None
     filters, channels, taps, across = weight.shape
@@ -178,18 +182,10 @@ def averages_nothing(x: Tensor, output_size: Any = None) -> bool:
     return x.ndim == 4 and x.is_contiguous() and x.shape[1] > 1 and 1 < x.shape[2] == x.shape[3] == _square(output_size)
 
 
-def covers_whole_map(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> bool:
-    """Whether `torch.conv2d` on these is a dense layer in disguise, as in timm's VGG."""
-    settings = (x.ndim, _square(stride), _square(padding), _square(dilation), groups)
-    return settings == (4, 1, 0, 1, 1) and is_dense_layer(x, weight, bias)
+def covers_whole_map(x: Tensor, call: Convolution) -> bool:
+    """Whether this convolution is a dense layer in disguise, as in timm's VGG."""
+    settings = (x.ndim, _square(call.stride), _square(call.padding), _square(call.dilation), call.groups)
+    return settings == (4, 1, 0, 1, 1) and is_dense_layer(x, call.weight, call.bias)
 
 
 def _is_norm(module: Any, shape: Sequence[int]) -> bool:
@@ -246,7 +242,8 @@ def _match_block(layers: Sequence[Any], shape: Sequence[int]) -> tuple[Block, in
     conv = layers[0]
     if not acts_as(conv, nn.Conv2d) or conv.padding_mode != "zeros":
         return None
-    block = match_convolution(shape, conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+    call = Convolution(conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+    block = match_convolution(shape, call)
     if block is None:
         return None
     shape, covered = block.convolved_shape(shape), 1

@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 
 from plainnet.errors import PlainnetError
-from plainnet.files import replacing
+from plainnet.files import check_new_or_empty, replacing
 from plainnet.model.model import Model
 from plainnet.model.stream import expand
 from plainnet.terminal import printable, progress
@@ -28,8 +28,7 @@ def write_features(
     threads: int | None,
 ) -> dict[str, tuple[int, ...]]:
     """Returns the shape of each layer's array. The files appear only once they are complete."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise PlainnetError(f"{folder} already exists and is not an empty folder. Choose another --out.")
+    check_new_or_empty(folder)
     images, is_new, count, shapes = expand(paths), not folder.exists(), 0, {}
     try:
         with ExitStack() as stack, progress("Features", len(images)) as advance:

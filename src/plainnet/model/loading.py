@@ -27,10 +27,6 @@ _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CIFAR_MEAN = (0.4914, 0.4822, 0.4465)
 
 
-class _Public(str):
-    """A name that stands for public weights and nothing else."""
-
-
 def load(
     source: ModelSource,
     device: str = "cpu",
@@ -45,7 +41,19 @@ def load(
     The keywords say what a checkpoint cannot. `classes` may also be a text file of names, or a data set that has them.
     """
     target = choose_device(device)
-    path, is_public = _find_file(source)
+    return _read_model(source, *_find_file(source), target, arch, classes, mean, std)
+
+
+def _read_model(
+    source: ModelSource,
+    path: Path,
+    is_public: bool,
+    target: torch.device,
+    arch: str | None = None,
+    classes: Sequence[str] | str | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+) -> Model:
     tensors, record = read_safetensors(path, is_public) if is_safetensors(path) else (read_pytorch_file(path), None)
     if record is None:
         recognised = recognise(tensors, path, os.fspath(source) if is_public else arch)
@@ -71,7 +79,7 @@ def load(
 
 def load_public(name: str) -> Model:
     """Even where a folder of the user's has that name."""
-    return load(_Public(name))
+    return _read_model(name, fetch_public_weights(name), True, torch.device("cpu"))
 
 
 def as_model(model: Model | ModelSource, device: str = "cpu") -> Model:
@@ -89,8 +97,6 @@ def own_model_file(source: ModelSource) -> Path | None:
 def _find_file(source: ModelSource) -> tuple[Path, bool]:
     """The file, and whether it holds public weights. The user's own file or run comes before a public name."""
     path = Path(source).expanduser()
-    if isinstance(source, _Public):
-        return fetch_public_weights(source), True
     if own := own_model_file(source):
         return own, False
     if isinstance(source, str) and source in WITH_PUBLIC_WEIGHTS and not (path / known.RUN_MARKER).exists():

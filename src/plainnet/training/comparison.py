@@ -117,7 +117,9 @@ def _name(plan: Plan) -> str:
 def _trial(plan: Plan, folder: RunFolder) -> Trial | None:
     """None for a run that diverged, which is a finding and no reason to stop."""
     try:
-        if folder.settings_file.exists():
+        if folder.is_finished():  # `resume` would load its model for nothing
+            say(f"{folder.path} has already finished.")
+        elif folder.settings_file.exists():
             resume(folder.path, data=plan.settings.data)
         else:
             carry_out(plan, folder)

@@ -19,7 +19,7 @@ from plainnet.model.model import training_digests
 from plainnet.model.provenance import Provenance, pack_digests
 from plainnet.parallel import in_parallel
 from plainnet.runtime import computing, own_random_state
-from plainnet.terminal import abridged, counted, duration, progress, say, warn
+from plainnet.terminal import abridged, counted, duration, is_quiet, progress, say, warn
 from plainnet.training.folder import Result, RunFolder
 from plainnet.training.forecast import expected_seconds
 from plainnet.training.history import Epoch, curves
@@ -39,6 +39,8 @@ class RunData:
 
 def announce(settings: Settings, dataset: Dataset, splits: dict[str, np.ndarray]) -> None:
     """What was found and what will be done, before any of the slow work."""
+    if is_quiet():  # the forecast runs a probe
+        return
     recipe, counts = settings.recipe, {name: len(rows) for name, rows in splits.items()}
     skipped = f"; {len(dataset.skipped):,} skipped" if dataset.skipped else ""
     groups = "" if dataset.groups is None else f", in {len(set(dataset.groups)):,} groups"
@@ -56,7 +58,7 @@ def announce(settings: Settings, dataset: Dataset, splits: dict[str, np.ndarray]
     say(f"{choice} on {settings.device}: {'cached features' if recipe.optimiser == 'none' else method}{balance}")
     say(f"Input: {settings.preprocessing.describe()}")
     seconds = expected_seconds(settings, len(dataset.classes), counts)
-    say(f"Expected time: about {duration(round(seconds, -1 if seconds < 600 else -2) or 5)}")
+    say(f"Expected time: about {duration(round(seconds, -1 if seconds < 600 else -2))}")
 
 
 def decode(dataset: Dataset, splits: dict[str, np.ndarray], settings: Settings) -> RunData:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from plainnet.data.known import RUN_MARKER
 from plainnet.errors import PlainnetError
-from plainnet.files import PARTIAL_SUFFIX, write_file
+from plainnet.files import PARTIAL_SUFFIX, check_new_or_empty, write_file
 from plainnet.model.file import MODEL_FILE, Record, dump_record, parse_record, read_safetensors, write_tensors
 from plainnet.training.history import Epoch
 from plainnet.training.settings import Settings
@@ -65,8 +65,10 @@ class RunFolder:
     def check_unused(self) -> None:
         if self.settings_file.exists():
             raise PlainnetError(f"{self.path} already holds a run. Choose another --out, or use `plainnet resume`.")
-        if self.path.exists() and (not self.path.is_dir() or any(file.name != _LOCK for file in self.path.iterdir())):
-            raise PlainnetError(f"{self.path} already exists and is not an empty folder. Choose another --out.")
+        check_new_or_empty(self.path, besides=_LOCK)
+
+    def is_finished(self) -> bool:
+        return self.result_file.exists() and self.model_file.exists()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -118,7 +120,8 @@ class RunFolder:
     def read_history(self) -> list[Epoch]:
         try:
             rows = csv.DictReader(self.history_file.read_text(encoding="utf-8").splitlines())
-            return [pydantic.TypeAdapter(Epoch).validate_python({k: v or None for k, v in row.items()}) for row in rows]
+            cells = [{name: cell or None for name, cell in row.items()} for row in rows]
+            return pydantic.TypeAdapter(list[Epoch]).validate_python(cells)
         except (OSError, ValueError) as error:
             raise PlainnetError(
                 f"{self.history_file} is missing or damaged. Delete the run to train it again."

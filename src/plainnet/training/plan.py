@@ -59,13 +59,11 @@ class Request:
             raise PlainnetError(f"validation must be a share from 0 to 0.5, not {self.validation}.")
         if self.scale is not None and self.fit not in (None, "crop"):
             raise PlainnetError(f"--scale is for crops, so it does not go with --fit {self.fit}. Leave one out.")
-        given = [
-            name for name in ("epochs", "batch_size", "learning_rate", "train_from") if getattr(self, name) is not None
-        ]
-        if self.head_only and (given := given + ["recipe"] * (self.recipe != "tuned")):
-            raise PlainnetError(
-                f"--head-only solves for the head in one pass. Leave out --{given[0].replace('_', '-')}."
-            )
+        if self.head_only:
+            unset = {"epochs": None, "batch_size": None, "learning_rate": None, "train_from": None, "recipe": "tuned"}
+            if given := next((name for name, value in unset.items() if getattr(self, name) != value), None):
+                flag = given.replace("_", "-")
+                raise PlainnetError(f"--head-only solves for the head in one pass. Leave out --{flag}.")
         if self.arch is not None:
             unroll(vary(self.arch, self.options), 1)  # refuses a network that cannot be built
 

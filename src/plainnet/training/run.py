@@ -134,7 +134,7 @@ def resume(
     folder = RunFolder(Path(run).expanduser())
     settings = folder.read_settings()
     with silenced(quiet):
-        if folder.result_file.exists() and folder.model_file.exists():
+        if folder.is_finished():
             say(f"{folder.path} has already finished.")
             return _trained_model(folder, device or "cpu")
         settings = replace(

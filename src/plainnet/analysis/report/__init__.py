@@ -19,7 +19,7 @@ from plainnet.model import Model
 from plainnet.spreadsheet import write_table
 from plainnet.terminal import printable
 
-BATCH_SHOWN = 16
+_BATCH_SHOWN = 16
 _MISTAKES, _MOST_CLASSES_IN_A_GRID, _CONFUSED_PAIRS, _MOST_LISTED = 12, 25, 20, 1000
 _MOST_PROBABILITY_COLUMNS = 100
 
@@ -43,7 +43,7 @@ def write_report(
 
     write_table(table_beside(path), _rows(outcomes))
     dataset, classes, by_class = outcomes.dataset, outcomes.classes, outcomes.by_class()
-    spread = outcomes.rows[np.linspace(0, len(outcomes.rows) - 1, min(BATCH_SHOWN, len(outcomes.rows))).astype(int)]
+    spread = outcomes.rows[np.linspace(0, len(outcomes.rows) - 1, min(_BATCH_SHOWN, len(outcomes.rows))).astype(int)]
     batch = model.preprocessing.pixels(dataset.select(spread)) if training_batch is None else training_batch
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."),
@@ -68,7 +68,7 @@ def write_report(
         **_confusion(outcomes),
         mistakes=_mistakes(model, outcomes, threads),
         filters=figures.filters(model.net),
-        batch=figures.mosaic(batch[:BATCH_SHOWN].clamp(0, 255).byte().numpy(), columns=8),
+        batch=figures.mosaic(batch[:_BATCH_SHOWN].clamp(0, 255).byte().numpy(), columns=8),
         batch_is_augmented=training_batch is not None,
         skipped=dataset.skipped,
         duplicates=_duplicates(outcomes, splits),

@@ -10,7 +10,7 @@ from plainnet.errors import PlainnetError
 
 
 def read_layout(tree: Tree, origin: Path) -> Listing:
-    """Packed layouts are known by their file names, at any depth. Then come a label table, and class folders."""
+    """Packed layouts are known by their file names, at any depth. Then come class folders, and a label table."""
     found = {
         parts[:-1]: layout
         for layout in (parquet, idx, cifar)

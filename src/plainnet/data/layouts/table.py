@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,6 +12,7 @@ import numpy as np
 
 from plainnet.data.dataset import SPLIT_SPELLINGS, UNSPLIT, Listing, list_named
 from plainnet.data.images import name_of
+from plainnet.data.known import bare
 from plainnet.data.tree import File, content_of
 from plainnet.errors import PlainnetError
 
@@ -87,7 +87,7 @@ def _rows(table: File) -> Iterator[tuple[int, dict[str, str]]]:
         separator, header_line, header = start
         rows, columns = _reader(text, separator), _columns(header)
         for column, index in columns.items():
-            if list(map(_letters, header)).count(_letters(header[index])) > 1:
+            if list(map(bare, header)).count(bare(header[index])) > 1:
                 raise PlainnetError(f"{name} has two {column} columns, both called {header[index]!r}. Keep one.")
         for row in rows:
             cells = [cell.replace("\0", "").strip() for cell in row] + [""] * (len(header) - len(row))
@@ -118,12 +118,8 @@ def _find_header(text: str) -> tuple[str, int, list[str]] | None:
     return None
 
 
-def _letters(heading: str) -> str:
-    return re.sub(r"[\W_]", "", heading.lower())
-
-
 def _columns(header: list[str]) -> dict[str, int]:
-    headings = list(map(_letters, header))
+    headings = list(map(bare, header))
     return {
         column: headings.index(present[0])
         for column, spellings in _HEADINGS.items()

@@ -61,7 +61,7 @@ def _transformed(plan: Plan, weight: Tensor, backward: bool, workspace: Workspac
 
 def _filters(plan: Plan, weight: Tensor, group: int, backward: bool, resources: Resources) -> FiltersJob:
     workspace, prepared = resources.workspace, resources.prepared
-    if plan.streamed or (plan.by_filters and prepared is None):
+    if plan.by_filters and prepared is None:
         return FiltersJob(plan, _weights(weight), backward, None)
     if prepared is None:
         return FiltersJob(plan, Weights(None, 0, 0), backward, _transformed(plan, weight, backward, workspace))

@@ -27,7 +27,7 @@ def helper(function: Function) -> Function:
 
 
 def numba_type(annotation: Any) -> Any:
-    """The machine type of `int`, `Floats` a tuple of `int`, or a NamedTuple of those. Every leaf takes eight bytes."""
+    """The machine type of `int`, `Floats`, a tuple of `int` or a NamedTuple of those. Every leaf takes eight bytes."""
     if annotation is int:
         return types.int64
     if annotation is Any:

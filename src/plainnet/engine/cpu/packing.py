@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from plainnet.engine.cpu import threads
+from plainnet.engine.cpu import pointwise, threads
 from plainnet.engine.cpu.jit import kernel
 from plainnet.engine.cpu.memory import Workspace
 from plainnet.engine.cpu.microkernels import transpose
+from plainnet.engine.cpu.planning import ceil_divide
 from plainnet.engine.cpu.pointwise import padded
 from plainnet.engine.cpu.pointwise_kernels import Maps, clear, pixel
 from plainnet.engine.cpu.simd import Floats
@@ -77,8 +78,8 @@ def fold_rows(jobs: Any, task: int, scratch: Floats) -> None:
 
 
 def _fold(x: Tensor, stride: int, padding: int, target: Tensor, workspace: Workspace) -> Tensor:
-    job = FoldJob(x, tuple(x.shape), x.stride(), stride, padding, Maps(target, *target.shape[1:]))  # type: ignore[arg-type]
-    threads.run(fold_rows, job, len(x) * -(-target.shape[1] // _ROWS_PER_TASK), workspace)
+    job = FoldJob(x, tuple(x.shape), x.stride(), stride, padding, pointwise.maps(target))  # type: ignore[arg-type]
+    threads.run(fold_rows, job, len(x) * ceil_divide(target.shape[1], _ROWS_PER_TASK), workspace)
     return target
 
 

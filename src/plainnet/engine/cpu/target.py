@@ -25,5 +25,3 @@ PANEL = VECTORS * LANES
 """Output channels that one matrix product covers."""
 STRIP = 8 * LANES
 """Columns that one row of a sparse product covers: enough sums to hide each other's latency."""
-CACHE_LINE = 16
-"""In floats."""

@@ -87,7 +87,7 @@ def convolve(jobs: Any, task: int, scratch: Floats) -> None:
             for first in range(0, plan.inputs, plan.span):
                 if not job.filters_ready and block == blocks.start:
                     transform_panel(layer, panel, first, own, scratch)
-                depth = min(plan.span, plan.depth - first) if plan.streamed else plan.depth
+                depth = min(plan.span, plan.depth - first)
                 product = Product(plan.points**2, tiles, depth, panel_width(plan, panel), plan.terms, plan.quantised)
                 left, filters = (
                     Grid(patches + first, plan.patch_row, 1, plan.patch_step),
