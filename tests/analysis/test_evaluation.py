@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -71,3 +72,13 @@ def test_calibration_finds_the_temperature():
 def test_a_few_right_answers_do_not_mean_certainty():
     logits = torch.eye(2).repeat(4, 1)
     assert (logits / fit_temperature(logits, logits.argmax(1))).softmax(1).max() == pytest.approx(0.95)
+
+
+def test_one_models_validation_images_are_not_held_out_from_another_with_no_record(tmp_path):
+    data = write_cifar_binary(tmp_path / "cifar", make_images(30), make_images(3, seed=1))
+    models = [plainnet.train(data, epochs=1, width=0.125, seed=seed, quiet=True) for seed in (0, 1)]
+    for model in models:
+        model.provenance = replace(model.provenance, training_images="")
+    assert plainnet.evaluate(models[0], data, split="val")["images"] == 3
+    with pytest.raises(plainnet.PlainnetError, match="no split 'val'"):
+        plainnet.evaluate(models, data, split="val")

@@ -127,7 +127,9 @@ def _splits_as_trained(models: Sequence[Model], dataset: Dataset, seen: np.ndarr
         return splits
     trained = dataset.related(seen)[pool]
     validated = dataset.among(np.concatenate([unpack_digests(r.validation_images) for r in records]))[pool] & ~trained
-    if "test" in splits or (validated.any() and not all(record.training_images for record in records)):
+    all_remember = all(record.training_images for record in records)
+    if "test" in splits or (validated.any() and not all_remember):
+        validated &= all_remember or len({record.validation_images for record in records}) == 1
         splits.pop(UNSPLIT, None)
         splits |= {"train": pool[~validated], "validation": pool[validated]}
     elif trained.any():
