@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -16,7 +17,18 @@ def in_parallel(function: Callable[[Item], Outcome], items: Sequence[Item], thre
     window = threads * _ITEMS_PER_THREAD
     with ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(items), window):
-            started = time.thread_time()
+            started = time.perf_counter()
             first, rest = function(items[start]), items[start + 1 : start + window]
-            is_slow = threads > 1 and time.thread_time() - started > _SHORTEST_SHARED_SECONDS
+            is_slow = threads > 1 and time.perf_counter() - started > _SHORTEST_SHARED_SECONDS
             yield from [first, *(pool.map if is_slow else map)(function, rest)]
+
+
+def one_ahead(function: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[Outcome]:
+    """`map`, with the next outcome made in the background while the caller works on this one."""
+    with ThreadPoolExecutor(1) as pool:
+        made = (pool.submit(copy_context().run, function, item) for item in items)
+        current = next(made, None)
+        while current is not None:
+            following = next(made, None)
+            yield current.result()
+            current = following

@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import joblib
+import numpy as np
 import torch
+from torch import Tensor
 
+from plainnet import processes
 from plainnet.engine import PRECISIONS
 from plainnet.errors import PlainnetError, check_choice
 
@@ -28,10 +31,23 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_threads(threads: int | None) -> int:
-    """By default PyTorch's count, held to the cores that affinity and any container quota allow."""
+    """By default PyTorch's count, held to the cores that affinity and any quota allow. Processes split them."""
     if threads is not None and not 1 <= threads <= MOST_THREADS:
         raise PlainnetError(f"threads must be between 1 and {MOST_THREADS}, not {threads}.")
-    return threads or min(torch.get_num_threads(), int(joblib.cpu_count()))
+    if threads is not None:
+        return threads
+    cores, sharing = int(joblib.cpu_count()), processes.team().on_this_machine
+    return (
+        max(1, cores // sharing) if sharing > 1 else min(torch.get_num_threads(), cores)
+    )  # torchrun sets PyTorch's to 1
+
+
+def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """To the device, without waiting for the work that a CUDA card has queued."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def own_random_state(name: str) -> AbstractContextManager[None]:

@@ -4,13 +4,14 @@ import sys
 import time
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
 Item = TypeVar("Item")
 _SECONDS_BETWEEN_PLAIN_LINES = 30
 _quiet = ContextVar("quiet", default=False)
+_muted = ContextVar("muted", default=False)
 
 
 def printable(text: object) -> str:
@@ -19,30 +20,40 @@ def printable(text: object) -> str:
 
 
 def say(message: str) -> None:
-    if not _quiet.get():
+    if not is_quiet():
         print(printable(message), file=sys.stderr, flush=True)
 
 
 def is_quiet() -> bool:
-    return _quiet.get()
+    return _quiet.get() or _muted.get()
 
 
 def warn(message: str) -> None:
     """For what the user must hear even in a quiet run."""
-    print(printable(f"Warning: {message}"), file=sys.stderr, flush=True)
+    if not _muted.get():
+        print(printable(f"Warning: {message}"), file=sys.stderr, flush=True)
 
 
 def abridged(names: Sequence[str]) -> str:
     return ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
 
 
+def silenced(quiet: bool) -> AbstractContextManager[None]:
+    return _switched_on(_quiet, quiet)
+
+
+def muted(mute: bool) -> AbstractContextManager[None]:
+    """Without even the warnings, where another process gives them."""
+    return _switched_on(_muted, mute)
+
+
 @contextmanager
-def silenced(quiet: bool) -> Iterator[None]:
-    token = _quiet.set(quiet or _quiet.get())
+def _switched_on(switch: ContextVar[bool], on: bool) -> Iterator[None]:
+    token = switch.set(on or switch.get())
     try:
         yield
     finally:
-        _quiet.reset(token)
+        switch.reset(token)
 
 
 def duration(seconds: float) -> str:
@@ -55,7 +66,7 @@ def duration(seconds: float) -> str:
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yields `advance(amount)`."""
-    if _quiet.get() or not sys.stderr.isatty():
+    if is_quiet() or not sys.stderr.isatty():
         yield _PlainProgress(label, total, done).advance
         return
     from rich import progress as bars

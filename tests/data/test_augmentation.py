@@ -5,9 +5,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from samples import make_images
 
-from plainnet.data.augmentation import Augmentation, Batches, colour_offsets
+from plainnet.data.augmentation import Augmentation, colour_offsets, jitter
+from plainnet.data.batches import Batches
+from plainnet.data.crops import crops, find_window, resampled, stack
 from plainnet.data.preprocessing import Preprocessing
 
 PIXELS = torch.from_numpy(make_images(40, side=8)[0])
@@ -16,13 +19,13 @@ STRETCHED, PLAIN = Preprocessing(size=8), Augmentation(shift=0, border="black", 
 
 def epoch_in_order(augmentation, epoch=0, pixels=PIXELS, preprocessing=STRETCHED):
     pixels = pixels.numpy() if isinstance(pixels, torch.Tensor) else pixels
-    pixels, rows = map(torch.cat, zip(*Batches(pixels, preprocessing, augmentation, 16, 0).epoch(epoch), strict=True))
-    return pixels[rows.argsort()]
+    pixels, rows, _ = zip(*Batches(pixels, preprocessing, augmentation, 16, 0).epoch(epoch), strict=True)
+    return torch.cat(pixels)[torch.cat(rows).argsort()]
 
 
 @given(images=st.integers(2, 40), batch_size=st.integers(2, 50))
 def test_every_image_comes_once_and_never_alone(images, batch_size):
-    batches = list(Batches(PIXELS[:images], STRETCHED, PLAIN, batch_size, 0).epoch(0))
+    batches = [batch[:2] for batch in Batches(PIXELS[:images].numpy(), STRETCHED, PLAIN, batch_size, 0).epoch(0)]
     assert sorted(torch.cat([rows for _, rows in batches]).tolist()) == list(range(images))
     assert all(2 <= len(rows) <= max(3, batch_size) and torch.equal(pixels, PIXELS[rows]) for pixels, rows in batches)
 
@@ -83,3 +86,54 @@ def test_scale_jitter_spans_its_range(augmentation, preprocessing):
     crops = epoch_in_order(augmentation, 0, [ramp] * 300, preprocessing).float()
     scales = 256 * 20 / (crops[:, 24, 0, 0] - crops[:, 4, 0, 0])
     assert (scales.min(), scales.mean(), scales.max()) == pytest.approx((32, 48, 64), abs=1.5)
+
+
+def test_crops_are_mirrored():
+    cropped = Preprocessing(size=8, scales=(8, 8))
+    first, second = (epoch_in_order(replace(PLAIN, mirror="alternate"), n, PIXELS, cropped) for n in (0, 1))
+    assert torch.equal(first.flip(2), second) and 10 < (first == PIXELS).flatten(1).all(1).sum() < 30
+
+
+def test_cutout_hides_one_whole_square_anywhere():
+    cut = epoch_in_order(replace(PLAIN, cutout=6), 0, PIXELS | 1, Preprocessing(size=8, mean=(0, 0, 0)))
+    hidden = (cut == 0).all(3)
+    assert (hidden.sum((1, 2)) == 36).all() and torch.equal(cut[~hidden], (PIXELS | 1)[~hidden].float())
+    assert {tuple(mask.nonzero()[0].tolist()) for mask in hidden} == set(np.ndindex(3, 3))
+
+
+def test_jitter_worked_by_hand():
+    preprocessing = Preprocessing(size=1, mean=(100 / 255,) * 3, std=(50 / 255,) * 3)
+    pixels = torch.tensor([160, 130, 100], dtype=torch.uint8).expand(3, 1, 1, 3)
+    changed = jitter(pixels, np.diag([-1, 0.5, 0.2]), preprocessing)[:, 0, 0]
+    torch.testing.assert_close(changed, torch.tensor([[130.0, 130, 130], [190, 145, 100], [170, 140, 110]]))
+
+
+@given(st.integers(12, 40), st.integers(0, 20), st.booleans(), st.integers(0, 99))
+def test_crops_are_parts_of_the_rescaled_image_either_way(stored, longer, is_tall, seed):
+    random, cpu = np.random.default_rng(seed), torch.device("cpu")
+    image = random.integers(256, size=(stored + longer * is_tall, stored + longer * (not is_tall), 3), dtype=np.uint8)
+    draws = [(int(random.integers(8, stored + 1)), random.random(2)) for _ in range(4)]
+    windows = [find_window(image, 8, scale, place) for scale, place in draws]
+    expected = []
+    for scale, place in draws:
+        top, left = (place * (np.array(image.shape[:2]) * scale // stored - 7)).astype(int)
+        box = np.minimum(np.array([left, top, left + 8, top + 8]) * stored / scale, image.shape[1::-1] * 2)
+        expected.append(Image.fromarray(image).resize((8, 8), Image.Resampling.BILINEAR, tuple(box)))
+    for prepared in (windows, [resampled(window, 8) for window in windows]):
+        assert (
+            abs(crops(stack(prepared, cpu), 8, cpu).numpy() - np.array(expected, int)).max() <= 2
+        )  # both passes round
+
+
+@pytest.mark.parametrize("preprocessing", [STRETCHED, Preprocessing(size=4, scales=(4, 8))])
+def test_every_change_stays_on_the_device(preprocessing):
+    changes = Augmentation(shift=1, border="black", mirror="random", colour_noise=0.1, colour_jitter=0.1, cutout=2)
+    batches = Batches(PIXELS.numpy(), preprocessing, changes, 10, 0, torch.device("meta"))
+    shapes = [tuple(batch.pixels.shape) for batch in batches.epoch(0) if batch.pixels.is_meta]
+    assert shapes == [(10, preprocessing.size, preprocessing.size, 3)] * 4
+
+
+def test_an_epoch_can_be_entered_at_any_step():
+    batches = Batches(PIXELS.numpy(), STRETCHED, replace(PLAIN, shift=2, colour_noise=0.1), 10, 0)
+    for whole, late in zip(list(batches.epoch(1))[2:], batches.epoch(1, first_step=2), strict=True):
+        assert torch.equal(whole.pixels, late.pixels)

@@ -7,7 +7,7 @@ import plainnet
 from plainnet.training.history import rate_factor
 from plainnet.training.initialisation import initialise
 from plainnet.training.muon import Muon, orthogonalise
-from plainnet.training.recipes import CLASSIC, TUNED, TUNED_UNNORMALISED
+from plainnet.training.recipes import CLASSIC, TUNED, TUNED_FOR_KNOWN_SETS, TUNED_UNNORMALISED, adapt_recipe
 
 
 def by_singular_values(matrix):
@@ -41,8 +41,8 @@ def test_the_first_layer_whitens_and_is_frozen():
     net, images = plainnet.build("vgg11_cifar"), F.avg_pool2d(torch.randn(50, 3, 33, 33), 2, 1) * 4
     initialise(net, "whitened", images)
     responses = F.conv2d(images, net.features[0].weight).transpose(0, 1).flatten(1)
-    torch.testing.assert_close(responses[:27].cov(), torch.eye(27), atol=0.02, rtol=0)
-    torch.testing.assert_close(responses[27:54], -responses[:27])
+    torch.testing.assert_close(responses[:54:2].cov(), torch.eye(27), atol=0.02, rtol=0)
+    torch.testing.assert_close(responses[1:54:2], -responses[:54:2])
     assert not net.features[0].weight.requires_grad
 
 
@@ -68,3 +68,12 @@ def test_without_batch_norm_every_layer_starts_at_its_scale():
         )
     net(x)
     assert deviations == pytest.approx({"conv2": 64, "conv5": 1, "fc7": 1}, rel=1e-3)
+
+
+def test_longer_runs_take_smaller_steps_and_more_augmentation():
+    recipes = [adapt_recipe(TUNED_FOR_KNOWN_SETS, 50_000, 32, True, epochs) for epochs in (1, 8, 20, 50, 1000)]
+    rates = [recipe.learning_rate for recipe in recipes]
+    changes = [(recipe.augmentation.shift, recipe.augmentation.cutout) for recipe in recipes]
+    assert rates == sorted(rates, reverse=True) and rates[0] == rates[1] > rates[2]
+    assert changes == sorted(changes) and changes[0] == (2, 0) and changes[-1] == (4, 14)
+    assert adapt_recipe(TUNED_FOR_KNOWN_SETS, 500, 32, True, 20).augmentation.cutout == 0

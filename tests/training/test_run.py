@@ -170,6 +170,7 @@ def test_a_validation_folder_is_reported_when_there_is_no_test(tmp_path):
 @pytest.mark.parametrize(
     "mistake",
     [{"epochs": 0}, {"seed": -1}, {"batch_size": 1}, {"learning_rate": float("nan")}, {"validation": 2}, {"threads": 0}]
+    + [{"shift": 32}, {"cutout": -1}, {"colour_noise": 2}, {"colour_jitter": float("nan")}]
     + [{name: "nonsense"} for name in ("arch", "recipe", "device", "precision")],
 )
 def test_a_bad_setting_is_named_before_anything_is_written(photos, tmp_path, mistake):

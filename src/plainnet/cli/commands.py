@@ -45,6 +45,15 @@ def train(
     batch_size: Annotated[int | None, Option(metavar="N", help="By default, the recipe's.")] = None,
     learning_rate: Annotated[float | None, Option(metavar="RATE", help="By default, the recipe's.")] = None,
     mirror: Annotated[bool | None, Option(help="Mirror training images. By default, only where harmless.")] = None,
+    symmetric: Annotated[
+        bool | None, Option(help="Tie each filter to a mirrored twin. By default, in mirrored runs that allow it.")
+    ] = None,
+    shift: Annotated[int | None, Option(metavar="PIXELS", help="Augmentation: move whole images this far.")] = None,
+    cutout: Annotated[int | None, Option(metavar="PIXELS", help="Augmentation: hide a square of this side.")] = None,
+    colour_noise: Annotated[float | None, Option(metavar="SIZE", help="Augmentation: AlexNet's, which is 0.1.")] = None,
+    colour_jitter: Annotated[
+        float | None, Option(metavar="SHARE", help="Augmentation: vary brightness, contrast and saturation.")
+    ] = None,
     balance: Annotated[bool | None, Option(help="Treat classes as equally common. By default, if uneven.")] = None,
     fit: Annotated[str | None, Option(metavar="NAME", help="crop, pad or stretch. By default, by the shapes.")] = None,
     scale: Annotated[

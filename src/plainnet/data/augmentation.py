@@ -1,17 +1,15 @@
-"""An epoch of shuffled and augmented batches. It depends on the seed and the epoch's number alone."""
+"""How training images are changed. Each change acts on a whole batch, on the device that holds it."""
 
-import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from plainnet.data.preprocessing import Preprocessing, centre, colour_moments
+from plainnet.data.preprocessing import Preprocessing
+from plainnet.errors import PlainnetError
+from plainnet.runtime import send
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +25,20 @@ class Augmentation:
     crop_from: Literal["whole", "central square"] = "whole"
     colour_noise: float = 0.0
     """The standard deviation of the alphas in AlexNet's colour noise."""
+    colour_jitter: float = 0.0
+    """The most that saturation and contrast change, as shares, and brightness, in deviations of the pixels."""
+    cutout: int = 0
+    """The side of a square in each image that is painted in the mean colour (DeVries and Taylor, 2017)."""
     zoom: float = 1.0
     """Above 1, crops are cut from images up to this much larger than at test time, and down to the crop's size."""
+
+    def check(self, size: int) -> None:
+        for name in ("shift", "cutout"):
+            if not isinstance(value := getattr(self, name), int) or not 0 <= value < size:
+                raise PlainnetError(f"{name} must be a whole number of pixels from 0 to {size - 1}, not {value}.")
+        for name in ("colour_noise", "colour_jitter"):
+            if not 0 <= (value := getattr(self, name)) <= 1:
+                raise PlainnetError(f"{name} must be from 0 to 1, not {value}.")
 
     def scales(self, preprocessing: Preprocessing) -> tuple[int, int] | None:
         """The short sides that crops are cut from."""
@@ -41,6 +51,27 @@ class Augmentation:
         return max(self.scales(preprocessing) or [preprocessing.size])
 
 
+def shift(pixels: Tensor, shifts: np.ndarray, mirrored: np.ndarray, border: str) -> Tensor:
+    """Shift and mirror (images, side, side, 3) in one gather."""
+    count, side, _, _ = pixels.shape
+    places = np.arange(side)
+    # (2, images, side): the source of each output row, and of each column
+    sources = np.stack([places + shifts[:, :1], np.where(mirrored[:, None], places[::-1], places) + shifts[:, 1:]])
+    reflected = side - 1 - abs(side - 1 - abs(sources))
+    down, across = send(reflected, pixels.device)
+    index = (torch.arange(count, device=pixels.device)[:, None, None] * side + down[:, :, None]) * side + across[
+        :, None
+    ]
+    moved = pixels.view(-1, 3).index_select(0, index.flatten()).view(pixels.shape)
+    return moved.mul_(_where_both(sources == reflected, pixels.device)) if border == "black" else moved
+
+
+def mirror(pixels: Tensor, mirrored: np.ndarray) -> Tensor:
+    rows = send(np.flatnonzero(mirrored), pixels.device)
+    planes = pixels.index_select(0, rows).permute(0, 3, 1, 2)  # the layout for which PyTorch has a vector flip
+    return pixels.index_copy_(0, rows, planes.flip(3).permute(0, 2, 3, 1))
+
+
 def colour_offsets(covariance: np.ndarray, alphas: np.ndarray) -> np.ndarray:
     """AlexNet, section 4.1: [p1, p2, p3] [a1 l1, a2 l2, a3 l3]^T for each row of `alphas`, the largest l first."""
     eigenvalues, eigenvectors = np.linalg.eigh(covariance)
@@ -48,76 +79,28 @@ def colour_offsets(covariance: np.ndarray, alphas: np.ndarray) -> np.ndarray:
     return (alphas * eigenvalues[::-1]) @ eigenvectors[:, ::-1].T
 
 
-@dataclass(frozen=True)
-class Batches:
-    pixels: Sequence[np.ndarray]
-    """uint8 RGB images at the augmentation's stored scale."""
-    preprocessing: Preprocessing
-    augmentation: Augmentation
-    batch_size: int
-    seed: int
-
-    def __len__(self) -> int:
-        """Batches are made as equal as they can be, so none is left with a single image."""
-        return max(1, min(math.ceil(len(self.pixels) / self.batch_size), len(self.pixels) // 2))
-
-    @cached_property
-    def _colour_covariance(self) -> np.ndarray:
-        return colour_moments(self.pixels)[1]
-
-    def epoch(self, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Every image once: (images, size, size, 3) in 0..255, and the rows that they came from."""
-        augmentation, count, random = self.augmentation, len(self.pixels), np.random.default_rng([self.seed, 1, epoch])
-        order = random.permutation(count)
-        shifts = random.integers(-augmentation.shift, augmentation.shift, (count, 2), endpoint=True)
-        if augmentation.mirror == "alternate":
-            mirrored = (np.random.default_rng([self.seed, 2]).integers(2, size=count) + epoch) % 2 == 1
-        else:
-            mirrored = (random.integers(2, size=count) == 1) & (augmentation.mirror == "random")
-        for rows in np.array_split(order, len(self)):
-            if (scales := augmentation.scales(self.preprocessing)) is None:
-                whole = torch.from_numpy(np.stack([self.pixels[row] for row in rows]))
-                batch = _shift(whole, shifts[rows], mirrored[rows], augmentation.border)
-            else:
-                crops = [self._crop(self.pixels[row], scales, random)[:, :: -1 if mirrored[row] else 1] for row in rows]
-                batch = torch.from_numpy(np.stack(crops))
-            if augmentation.colour_noise:
-                alphas = random.normal(0, augmentation.colour_noise, (len(rows), 3))
-                batch = (
-                    batch
-                    + torch.from_numpy(255 * colour_offsets(self._colour_covariance, alphas)).float()[:, None, None]
-                )
-            yield batch, torch.from_numpy(rows)
-
-    def _crop(self, image: np.ndarray, scales: tuple[int, int], random: np.random.Generator) -> np.ndarray:
-        """A random crop of the image as it would be with a random short side. Only the crop is resampled."""
-        size, stored = self.preprocessing.size, min(image.shape[:2])
-        scale = int(random.integers(*scales, endpoint=True))
-        image = centre(image, stored) if self.augmentation.crop_from == "central square" else image
-        top, left = (int(random.integers(side * scale // stored - size, endpoint=True)) for side in image.shape[:2])
-        if scale == stored:
-            return image[top : top + size, left : left + size]
-        box = (
-            left * stored / scale,
-            top * stored / scale,
-            (left + size) * stored / scale,
-            (top + size) * stored / scale,
-        )
-        return np.asarray(Image.fromarray(image).resize((size, size), Image.Resampling.BILINEAR, box))
+def add_colours(pixels: Tensor, offsets: np.ndarray) -> Tensor:
+    """Add (images, 3) to every pixel. The offsets are laid out along a row, so that the sum runs on long vectors."""
+    along_a_row = send(np.tile(offsets, pixels.shape[2]).astype(np.float32), pixels.device)
+    return pixels.float().flatten(2).add_(along_a_row[:, None]).view(pixels.shape)
 
 
-def _shift(pixels: Tensor, shifts: np.ndarray, mirrored: np.ndarray, border: str) -> Tensor:
-    """Shift and mirror in one gather."""
-    count, height, width, _ = pixels.shape
-    down = np.arange(height) + shifts[:, :1]  # (images, height): the source of each output row
-    across = np.where(mirrored[:, None], np.arange(width)[::-1], np.arange(width)) + shifts[:, 1:]
-    inside_down, inside_across = _reflect(down, height), _reflect(across, width)
-    index = (np.arange(count)[:, None, None] * height + inside_down[:, :, None]) * width + inside_across[:, None, :]
-    moved = pixels.view(-1, 3).index_select(0, torch.from_numpy(index).flatten()).view(count, height, width, 3)
-    if border == "black":
-        moved *= torch.from_numpy((down == inside_down)[:, :, None, None] & (across == inside_across)[:, None, :, None])
-    return moved
+def jitter(pixels: Tensor, changes: np.ndarray, preprocessing: Preprocessing) -> Tensor:
+    """`changes` is (images, 3): to saturation, contrast and brightness, about the training set's mean colour."""
+    (saturation, contrast, brightness), mean = changes.T[..., None], 255 * np.array(preprocessing.mean)
+    mixes = (np.eye(3) + saturation[..., None] * (np.eye(3) - 1 / 3)) * (1 + contrast[..., None])
+    mixed = pixels.float().flatten(1, 2) @ send(mixes.astype(np.float32), pixels.device)
+    return add_colours(mixed.view(pixels.shape), mean - mean @ mixes + brightness * 255 * np.mean(preprocessing.std))
 
 
-def _reflect(positions: np.ndarray, size: int) -> np.ndarray:
-    return size - 1 - abs(size - 1 - abs(positions))
+def cut_out(pixels: Tensor, corners: np.ndarray, side: int, colour: tuple[float, ...]) -> Tensor:
+    """Paint a square of each image. `corners` is (images, 2), and `colour` is in 0..1."""
+    beyond = np.arange(pixels.shape[1]) - corners.T[..., None]
+    paint = send(255 * np.array(colour, np.float32), pixels.device)
+    return torch.where(_where_both((beyond >= 0) & (beyond < side), pixels.device), paint, pixels)
+
+
+def _where_both(rows_and_columns: np.ndarray, device: torch.device) -> Tensor:
+    """From (2, images, side) to a mask of (images, side, side, 1)."""
+    rows, columns = send(rows_and_columns, device)
+    return rows[:, :, None, None] & columns[:, None, :, None]

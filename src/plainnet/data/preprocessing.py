@@ -1,6 +1,6 @@
 """The one path from an image to a network's input, for training and for every later use."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -11,11 +11,13 @@ from torch import Tensor
 
 from plainnet.data.images import ImageSource, open_image
 from plainnet.errors import PlainnetError
+from plainnet.runtime import send
 
 FITS = ("crop", "pad", "stretch")
 LARGEST_SCALE = 4096
 _LONGEST_ASPECT = 8  # beyond this the ends are cut, or enlarging a thin strip could take any amount of memory
 _LONGEST_PHOTO = 1.8  # a little over 16:9
+_FEWEST_IMAGES_MEASURED, _FEWEST_PIXELS_MEASURED = 2048, 1 << 26
 _PADDING = (128, 128, 128)
 
 
@@ -87,10 +89,12 @@ class Preprocessing:
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """(images, height, width, 3) in 0..255 to float32 (images, 3, height, width), channels last in memory."""
-        mean, std = torch.tensor([self.mean, self.std], dtype=torch.float32, device=pixels.device) * 255
-        return ((pixels - mean) / std).permute(0, 3, 1, 2)
+        along_a_row = np.tile(np.array([self.mean, self.std], np.float32), pixels.shape[2])  # for long vectors
+        mean, std = send(along_a_row * 255, pixels.device)
+        rows = pixels.to(torch.float32, copy=True, memory_format=torch.contiguous_format).flatten(2)
+        return rows.sub_(mean).div_(std).view(pixels.shape).permute(0, 3, 1, 2)
 
-    def fitted_to(self, images: Iterable[np.ndarray], standardise: bool = True) -> Self:
+    def fitted_to(self, images: Sequence[np.ndarray], standardise: bool = True) -> Self:
         """With the mean of these training images, and their deviation or else the one that leaves pixels in 0..255."""
         mean, covariance = colour_moments(images)
         std = np.sqrt(covariance.diagonal().clip(255**-2)).round(6) if standardise else np.full(3, 1 / 255)
@@ -112,11 +116,12 @@ def centre(image: np.ndarray, side: int) -> np.ndarray:
     return image[top : top + side, left : left + side]
 
 
-def colour_moments(images: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the 3x3 covariance of all the pixels' red, green and blue, in 0..1."""
+def colour_moments(images: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the 3x3 covariance of red, green and blue in 0..1. A large set is sampled evenly."""
+    enough = max(_FEWEST_IMAGES_MEASURED, _FEWEST_PIXELS_MEASURED // min(images[0].shape[:2]) ** 2)
     count, total, products = 0, np.zeros(3), np.zeros((3, 3))
-    for image in images:
-        colours = image.reshape(-1, 3).T.astype(np.float64, order="C")
+    for row in range(0, len(images), max(1, len(images) // enough)):
+        colours = images[row].reshape(-1, 3).T.astype(np.float64, order="C")
         count, total, products = count + colours.shape[1], total + colours.sum(1), products + colours @ colours.T
     mean = total / count / 255
     return mean, products / count / 255**2 - np.outer(mean, mean)

@@ -21,7 +21,7 @@ from plainnet.model.stream import Named, batches, expand, is_collection
 from plainnet.nets.builder import Network
 from plainnet.nets.options import Options, vary
 from plainnet.nets.taps import Taps
-from plainnet.runtime import choose_threads, computing
+from plainnet.runtime import choose_threads, computing, send
 from plainnet.terminal import abridged
 
 Images = ImageSource | Iterable[ImageSource]
@@ -83,7 +83,7 @@ class Model(Description):
 
     def inputs(self, pixels: Tensor) -> Tensor:
         """(images, height, width, 3) in 0..255 as the network takes them, on its device."""
-        return self.preprocessing.normalise(pixels.to(next(self.net.parameters()).device))
+        return self.preprocessing.normalise(send(pixels, next(self.net.parameters()).device))
 
     def indices(self, names: Sequence[str], owner: str) -> list[int]:
         """Classes are matched by name or wnid, never by position: other lists may be in another order or lack some."""

@@ -52,7 +52,7 @@ def announce(settings: Settings, dataset: Dataset, splits: dict[str, np.ndarray]
     else:
         part = "the head of " if recipe.optimiser == "none" else ""
         choice = f"Fine-tuning {part}{settings.architecture} from the weights {settings.weights}"
-    mirroring = "off" if recipe.augmentation.mirror == "never" else "on"
+    mirroring = "off" if recipe.augmentation.mirror == "never" else "built in" if recipe.symmetric else "on"
     method = f"{settings.recipe_name} recipe, {recipe.epochs} epochs, batch {recipe.batch_size}, mirroring {mirroring}"
     balance = ", uneven classes balanced" if recipe.balanced else ""
     say(f"{choice} on {settings.device}: {'cached features' if recipe.optimiser == 'none' else method}{balance}")
@@ -88,7 +88,7 @@ def finish_run(folder: RunFolder, settings: Settings, data: RunData, start: Mode
             trainer = Trainer(settings, list(dataset.classes), data.train, data.validation, start)
             history = _train_epochs(folder, trainer, provenance)
             temperature, model = trainer.calibrate(), _model_after(trainer, provenance, history)
-            batch = next(trainer.batches.epoch(0))[0] if trainer.optimisers else None
+            batch = next(trainer.batches.epoch(0)).pixels.cpu() if trainer.optimisers else None
             del trainer  # and with it the optimisers' memory
             model.save(folder.model_file)
             held = "test" if "test" in splits and settings.scores_test else "validation"

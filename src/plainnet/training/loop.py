@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from plainnet.analysis.calibration import fit_temperature
-from plainnet.data.augmentation import Batches
+from plainnet.data.batches import Batches
 from plainnet.data.known import name_classes
 from plainnet.engine import accelerate
 from plainnet.errors import NotFiniteError
@@ -27,6 +27,7 @@ from plainnet.training.loss import Loss
 from plainnet.training.optimisers import blank_state, make_optimisers
 from plainnet.training.recipes import images_for_head
 from plainnet.training.settings import Settings
+from plainnet.training.symmetry import Twins
 from plainnet.training.transfer import transfer
 
 
@@ -43,7 +44,9 @@ class Trainer:
     ) -> None:
         self.settings, self.train, self.validation = settings, train, validation
         self.device, recipe, preprocessing = torch.device(settings.device), settings.recipe, settings.preprocessing
-        self.batches = Batches(train.pixels, preprocessing, recipe.augmentation, recipe.batch_size, settings.seed)
+        self.batches = Batches(
+            train.pixels, preprocessing, recipe.augmentation, recipe.batch_size, settings.seed, self.device
+        )
         self.loss = Loss(train.labels, len(classes), recipe.balanced, self.device)
 
         torch.manual_seed(settings.seed)
@@ -74,7 +77,7 @@ class Trainer:
         else:
             sample = torch.randperm(len(self.train.pixels))[: max(2, SAMPLE_PIXELS // preprocessing.size**2)].tolist()
             pixels = preprocessing.pixels(self.train.pixels[row] for row in sample)
-            initialise(net, settings.recipe.initialisation, preprocessing.normalise(pixels))
+            initialise(net, settings.recipe.initialisation, preprocessing.normalise(pixels), settings.recipe.symmetric)
         if start is not None:
             transfer(start, net, classes, as_in_the_paper=settings.recipe_name == "paper")
         return net
@@ -131,12 +134,14 @@ class Trainer:
         recipe, index = self.settings.recipe, len(history)
         self.quick.train()
         self.frozen.eval()
-        totals = torch.zeros(2, device=self.device)
-        for step, (pixels, rows) in enumerate(self.batches.epoch(index), start=index * len(self.batches)):
+        totals, twins = torch.zeros(2, device=self.device), Twins(self.model.net) if recipe.symmetric else None
+        for step, (pixels, rows, _) in enumerate(self.batches.epoch(index), start=index * len(self.batches)):
             factor = rate_factor(recipe, step, recipe.epochs * len(self.batches), history)
             for group, rate in self.full_rates:
                 group["lr"] = rate * factor
             totals += self.find_gradients(pixels, self.train.labels[rows].to(self.device))
+            if twins:
+                twins.share_gradients()
             for optimiser in self.optimisers:
                 optimiser.step()
                 optimiser.zero_grad()
@@ -144,6 +149,8 @@ class Trainer:
             if (self.device.type == "cpu" or step % 50 == 0) and not totals.isfinite().all():
                 raise NotFiniteError("the loss is NaN or infinite")
             advance(len(rows))
+        if twins:
+            twins.tie()
         return totals, factor
 
     def find_gradients(self, pixels: Tensor, labels: Tensor) -> Tensor:

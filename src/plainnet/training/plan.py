@@ -19,10 +19,12 @@ from plainnet.nets.options import Options, vary
 from plainnet.nets.summary import summarise
 from plainnet.training.recipes import FINE_TUNING, HEAD_ONLY, RECIPE_NAMES, Recipe, adapt_recipe, choose_recipe
 from plainnet.training.settings import Settings, check_seed
+from plainnet.training.symmetry import can_be_symmetric
 from plainnet.training.transfer import check_transfer, layers_to_freeze
 
 _FEWEST_IMAGES_FOR_VGG16 = 10_000
 _ACTIVATION_BYTES_PER_PASS = 3 << 30
+_AUGMENTATIONS = ("shift", "cutout", "colour_noise", "colour_jitter")
 _UNEVEN = 2  # the commonest class over the rarest
 
 
@@ -41,6 +43,11 @@ class Request:
     batch_size: int | None
     learning_rate: float | None
     mirror: bool | None
+    symmetric: bool | None
+    shift: int | None
+    cutout: int | None
+    colour_noise: float | None
+    colour_jitter: float | None
     balance: bool | None
     fit: str | None
     scale: int | Sequence[int] | None
@@ -59,8 +66,11 @@ class Request:
             raise PlainnetError(f"validation must be a share from 0 to 0.5, not {self.validation}.")
         if self.scale is not None and self.fit not in (None, "crop"):
             raise PlainnetError(f"--scale is for crops, so it does not go with --fit {self.fit}. Leave one out.")
+        if self.symmetric and self.mirror is False:
+            raise PlainnetError("A --symmetric network cannot tell mirror images apart. Leave out --no-mirror.")
         if self.head_only:
             unset = {"epochs": None, "batch_size": None, "learning_rate": None, "train_from": None, "recipe": "tuned"}
+            unset |= dict.fromkeys(_AUGMENTATIONS)
             if given := next((name for name, value in unset.items() if getattr(self, name) != value), None):
                 flag = given.replace("_", "-")
                 raise PlainnetError(f"--head-only solves for the head in one pass. Leave out --{flag}.")
@@ -91,6 +101,8 @@ def plan_run(request: Request, dataset: Dataset, rows: np.ndarray, start: Model 
     recipe = _recipe(request, architecture, dataset, rows, start)
     if request.scale is not None or preprocessing.fit != "crop":  # outside photos, size itself may be the evidence
         recipe = replace(recipe, augmentation=replace(recipe.augmentation, zoom=1.0))
+    if request.shift is not None and preprocessing.fit == "crop":
+        raise PlainnetError("--shift is for whole images, and these are cropped at random. Leave it out, or use --fit.")
     activation_bytes = summarise(architecture, len(dataset.classes)).activation_bytes
     return Settings(
         data=request.data,
@@ -131,7 +143,8 @@ def _network(request: Request, sizes: np.ndarray, start: Model | None) -> tuple[
 def _recipe(
     request: Request, architecture: Architecture, dataset: Dataset, rows: np.ndarray, start: Model | None
 ) -> Recipe:
-    recipe, mirror = choose_recipe(request.recipe, architecture, from_weights=start is not None), request.mirror
+    is_known_set, mirror = mirroring_is_harmless(dataset.classes), request.symmetric or request.mirror
+    recipe = choose_recipe(request.recipe, architecture, start is not None, is_known_set)
     is_same_depth = start is not None and len(start.net.architecture.convs) == len(architecture.convs)
     if request.head_only:
         recipe = replace(HEAD_ONLY, frozen=layers_to_freeze(architecture, None))
@@ -142,11 +155,24 @@ def _recipe(
         recipe = replace(recipe, frozen=layers_to_freeze(architecture, request.train_from))
     if mirror is None:  # asking for a paper's recipe is asking for its mirrors
         as_in_the_paper = request.recipe == "paper" and not are_characters(dataset.classes)
-        mirror = as_in_the_paper or mirroring_is_harmless(dataset.classes)
+        mirror = as_in_the_paper or is_known_set
     _, counts = np.unique(dataset.labels[rows], return_counts=True)
     balanced = bool(counts.max() >= _UNEVEN * counts.min()) if request.balance is None else request.balance
     overrides = request.epochs, request.batch_size, request.learning_rate
-    return adapt_recipe(replace(recipe, balanced=balanced), len(rows), architecture.size, mirror, *overrides)
+    recipe = adapt_recipe(recipe, len(rows), architecture.size, mirror, *overrides)
+    given = {name: value for name in _AUGMENTATIONS if (value := getattr(request, name)) is not None}
+    symmetric = _is_symmetric(request, recipe, architecture)
+    return replace(recipe, balanced=balanced, symmetric=symmetric, augmentation=replace(recipe.augmentation, **given))
+
+
+def _is_symmetric(request: Request, recipe: Recipe, architecture: Architecture) -> bool:
+    is_possible = recipe.initialisation == "whitened" and can_be_symmetric(architecture)
+    if request.symmetric and not is_possible:
+        raise PlainnetError(
+            "--symmetric is for a vgg*_cifar network under the tuned recipe, from scratch, at a multiple of 32 pixels, "
+            "with batch norm and plain pools, and without LRN or hidden dense layers. Leave it out."
+        )
+    return is_possible and recipe.augmentation.mirror != "never" and request.symmetric is not False
 
 
 def _preprocessing(request: Request, arch: str, size: int, sizes: np.ndarray, start: Model | None) -> Preprocessing:

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from plainnet.data.augmentation import Augmentation
+from plainnet.data.batches import count_batches
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.nets.architectures import Architecture
 
 RECIPE_NAMES = ("tuned", "classic", "paper")
 _FEWEST_STEPS_PER_EPOCH = 12
+_SHORT_RUN, _STEPS_IN_A_FULL_EPOCH = 8, 90  # epochs
 _SMALLEST_DEFAULT_BATCH = 16
 _IMAGES_FOR_FULL_FINE_TUNING, _FEWEST_FINE_TUNING_EPOCHS = 400, 3
 _IMAGES_TO_START_A_HEAD, _IMAGES_PER_CLASS_TO_START_A_HEAD = 1000, 10
@@ -37,7 +39,9 @@ class Recipe:
     norm_momentum: float = 0.1
     """The weight of the latest batch in batch norm's running statistics."""
     augmentation: Augmentation
-    """Its shift is for 32 pixels until `adapt_recipe` scales it."""
+    """Its lengths are for 32 pixels until `adapt_recipe` scales them. A cutout is the most that long runs grow to."""
+    symmetric: bool = False
+    """Whether every filter is tied to a twin that is its mirror image."""
     frozen: tuple[str, ...] = ()
     """Layers that keep their starting weights."""
     first_head_penalty: float | None = None
@@ -67,6 +71,11 @@ TUNED = Recipe(
     initialisation="whitened",
     norm_momentum=0.4,
     augmentation=Augmentation(shift=2, border="reflect", mirror="alternate"),
+)
+
+# For the public sets, whose classes are known to survive a change of colour or a hidden patch. Others' may not.
+TUNED_FOR_KNOWN_SETS = replace(
+    TUNED, epochs=22, augmentation=replace(TUNED.augmentation, colour_jitter=0.15, cutout=14)
 )
 
 # Where some layer has no batch norm after it, the size of its weights matters: they are set once and never rescaled.
@@ -153,14 +162,18 @@ VGG_PAPER = replace(
 )
 
 
-def choose_recipe(name: str, architecture: Architecture, from_weights: bool) -> Recipe:
+def choose_recipe(name: str, architecture: Architecture, from_weights: bool, is_known_set: bool) -> Recipe:
     check_choice("recipe", name, RECIPE_NAMES)
     all_normalised = architecture.batch_norm and not architecture.dense
     if name == "paper":
         return ALEXNET_PAPER if architecture.family == "alexnet" else VGG_PAPER
     if name == "classic":
         return CLASSIC if all_normalised and not from_weights else replace(CLASSIC, learning_rate=0.01)
-    return TUNED_FROM_WEIGHTS if from_weights else TUNED if all_normalised else TUNED_UNNORMALISED
+    if from_weights:
+        return TUNED_FROM_WEIGHTS
+    if not all_normalised:
+        return TUNED_UNNORMALISED
+    return TUNED_FOR_KNOWN_SETS if is_known_set else TUNED
 
 
 def images_for_head(recipe: Recipe, images: int, classes: int) -> tuple[int, int]:
@@ -190,8 +203,23 @@ def adapt_recipe(
         epochs = max(_FEWEST_FINE_TUNING_EPOCHS, round(recipe.epochs * share))
     given = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
     adapted = replace(recipe, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+    rate, augmentation = recipe.learning_rate, recipe.augmentation
+    if recipe.optimiser == "muon_sgd":
+        rate, augmentation = _for_length(adapted, images, rate)
     if learning_rate is None and uses_muon:  # its steps have a fixed length, however noisy the batch
-        scaled = recipe.learning_rate * math.sqrt(min(adapted.batch_size, images) / recipe.batch_size)
+        scaled = rate * math.sqrt(min(adapted.batch_size, images) / recipe.batch_size)
         adapted = replace(adapted, learning_rate=round(scaled, 4))
-    augmentation = replace(recipe.augmentation, shift=recipe.augmentation.shift * size // 32)
+    augmentation = replace(augmentation, shift=augmentation.shift * size // 32, cutout=augmentation.cutout * size // 32)
     return replace(adapted, augmentation=augmentation if mirror else replace(augmentation, mirror="never"))
+
+
+def _for_length(recipe: Recipe, images: int, rate: float) -> tuple[float, Augmentation]:
+    """A longer run takes smaller steps, and needs more augmentation. Epochs of only a few steps count for less."""
+    length = recipe.epochs * min(1, count_batches(images, recipe.batch_size) / _STEPS_IN_A_FULL_EPOCH)
+    doublings, first = math.log2(max(1, length / _SHORT_RUN)), recipe.augmentation
+    grown = replace(
+        first,
+        shift=first.shift + min(2, round(0.75 * doublings)),
+        cutout=min(first.cutout, round(7 * doublings)),
+    )
+    return rate / 2 ** (doublings / 3), grown

@@ -35,6 +35,7 @@ class Settings:
         vary(self.architecture, self.options)
         check_choice("precision", self.precision, PRECISIONS)
         check_seed(self.seed)
+        self.recipe.augmentation.check(self.preprocessing.size)
 
 
 def check_seed(seed: int) -> None:

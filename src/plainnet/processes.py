@@ -1,0 +1,113 @@
+"""Share a job among the processes that torchrun starts. Outside `joined`, all of this acts as one process would."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import timedelta
+from functools import wraps
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from plainnet.errors import PlainnetError
+from plainnet.terminal import muted
+
+Arguments = ParamSpec("Arguments")
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+_PATIENCE = timedelta(hours=12)  # one machine may still be decoding ImageNet while the others are ready
+
+
+class Team(NamedTuple):
+    rank: int
+    size: int
+    on_this_machine: int
+
+
+_ALONE = Team(0, 1, 1)
+_team = ContextVar("team", default=_ALONE)
+
+
+def team() -> Team:
+    return _team.get()
+
+
+@contextmanager
+def _as(member: Team) -> Iterator[None]:
+    token = _team.set(member)
+    try:
+        yield
+    finally:
+        _team.reset(token)
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """Under torchrun, every process must make the same calls of plainnet in here. Only the first speaks or writes."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield
+        return
+    has_cards = torch.cuda.is_available() and distributed.is_nccl_available()
+    if has_cards:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if has_cards else "gloo", timeout=_PATIENCE)
+    member = Team(distributed.get_rank(), distributed.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    try:
+        with _as(member), muted(member.rank > 0):
+            yield
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower() and not isinstance(error, distributed.DistError):
+            raise
+        raise PlainnetError("Another process of this job has stopped. A run goes on with `plainnet resume`.") from error
+    distributed.destroy_process_group()  # not after an error, when it might wait for the others
+
+
+def share(count: int) -> slice:
+    """This process's part of so many items. The parts cover each item once."""
+    rank, size, _ = team()
+    return slice(count * rank // size, count * (rank + 1) // size)
+
+
+def total(tensor: Tensor) -> Tensor:
+    """Add up every process's tensor, in place."""
+    if team().size > 1:
+        distributed.all_reduce(tensor)
+    return tensor
+
+
+def everyones(work: Callable[[], Outcome]) -> list[Outcome]:
+    """Each process's outcome of its own `work`. A user's mistake that one of them meets is raised in all."""
+    if team().size == 1:
+        return [work()]
+    outcome: Outcome | PlainnetError
+    try:
+        with _as(_ALONE):
+            outcome = work()
+    except PlainnetError as error:
+        outcome = error
+    outcomes: list[Any] = [None] * team().size
+    distributed.all_gather_object(outcomes, outcome)
+    if mistakes := [each for each in outcomes if isinstance(each, PlainnetError)]:
+        raise mistakes[0]
+    return outcomes
+
+
+def first_only(function: Callable[Arguments, Outcome]) -> Callable[Arguments, Outcome]:
+    """The first process makes the call, and all get its outcome."""
+
+    @wraps(function)
+    def shared(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
+        is_first = team().rank == 0
+        return everyones(lambda: function(*args, **kwargs) if is_first else None)[0]
+
+    return shared
+
+
+def in_turns(function: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[Outcome]:
+    """`map`, with the items dealt out to the processes. All of them get every outcome, in order."""
+    rank, size, _ = team()
+    for start in range(0, len(items), size):
+        turn = items[start : start + size]
+        yield from everyones(lambda: function(turn[rank]) if rank < len(turn) else None)[: len(turn)]  # type: ignore[misc]  # noqa: B023
