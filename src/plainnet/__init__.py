@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from plainnet.data.images import read_image
     from plainnet.engine import accelerate
     from plainnet.model import Model, load
+    from plainnet.model.export import export
     from plainnet.nets.builder import build
     from plainnet.training.comparison import compare
     from plainnet.training.run import resume, train
@@ -25,6 +26,7 @@ __all__ = [
     "compare",
     "evaluate",
     "explain",
+    "export",
     "load",
     "read_image",
     "resume",
@@ -40,6 +42,7 @@ _HOMES = {
     "compare": "training.comparison",
     "evaluate": "analysis.evaluation",
     "explain": "analysis.gradcam",
+    "export": "model.export",
     "load": "model",
     "read_image": "data.images",
     "resume": "training.run",

@@ -1,9 +1,10 @@
 """Write files whole or not at all."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from plainnet.errors import PlainnetError
@@ -12,20 +13,27 @@ PARTIAL_SUFFIX = ".partial"
 
 
 @contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A hidden folder that goes afterwards, unless it has been renamed."""
+    (folder := parent / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}").mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to. It takes the place of `path` once it is complete and on the disk."""
-    partial = path.parent / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
     try:
-        partial.touch()
-        yield partial
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
+        with scratch_folder(path.parent) as folder:  # which also catches any temporary file of the writer's own
+            (partial := folder / path.name).touch()
+            yield partial
+            with partial.open("rb+") as written:
+                os.fsync(written.fileno())
+            partial.replace(path)
     except OSError as error:
         raise PlainnetError(f"Cannot write {path}: {error.strerror or error}.") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def write_file(path: Path, content: bytes) -> None:

@@ -77,30 +77,16 @@ def total(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def everyones(work: Callable[[], Outcome]) -> list[Outcome]:
-    """Each process's outcome of its own `work`. A user's mistake that one of them meets is raised in all."""
-    if team().size == 1:
-        return [work()]
-    outcome: Outcome | PlainnetError
-    try:
-        with _as(_ALONE):
-            outcome = work()
-    except PlainnetError as error:
-        outcome = error
-    outcomes: list[Any] = [None] * team().size
-    distributed.all_gather_object(outcomes, outcome)
-    if mistakes := [each for each in outcomes if isinstance(each, PlainnetError)]:
-        raise mistakes[0]
-    return outcomes
-
-
 def first_only(function: Callable[Arguments, Outcome]) -> Callable[Arguments, Outcome]:
     """The first process makes the call, and all get its outcome."""
 
     @wraps(function)
-    def shared(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
-        is_first = team().rank == 0
-        return everyones(lambda: function(*args, **kwargs) if is_first else None)[0]
+    def shared(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Outcome:
+        if team().size == 1:
+            return function(*args, **kwargs)
+        own = _attempt(function, *args, **kwargs) if team().rank == 0 else None
+        distributed.broadcast_object_list(parcel := [own], 0)
+        return _unless_mistaken(own if team().rank == 0 else parcel[0])
 
     return shared
 
@@ -108,6 +94,25 @@ def first_only(function: Callable[Arguments, Outcome]) -> Callable[Arguments, Ou
 def in_turns(function: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[Outcome]:
     """`map`, with the items dealt out to the processes. All of them get every outcome, in order."""
     rank, size, _ = team()
+    if size == 1:
+        yield from map(function, items)
+        return
     for start in range(0, len(items), size):
-        turn = items[start : start + size]
-        yield from everyones(lambda: function(turn[rank]) if rank < len(turn) else None)[: len(turn)]  # type: ignore[misc]  # noqa: B023
+        turn, outcomes = items[start : start + size], [None] * size
+        distributed.all_gather_object(outcomes, _attempt(function, turn[rank]) if rank < len(turn) else None)
+        yield from map(_unless_mistaken, outcomes[: len(turn)])
+
+
+def _attempt(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A user's mistake is returned, so that every process can raise it."""
+    try:
+        with _as(_ALONE):
+            return function(*args, **kwargs)
+    except PlainnetError as error:
+        return error
+
+
+def _unless_mistaken(outcome: Any) -> Any:
+    if isinstance(outcome, PlainnetError):
+        raise outcome
+    return outcome

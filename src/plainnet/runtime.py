@@ -64,8 +64,22 @@ def computing(precision: str, threads: int | None) -> Iterator[None]:
     earlier_threads, earlier_arithmetic = torch.get_num_threads(), convolutions.fp32_precision
     torch.set_num_threads(choose_threads(threads))
     convolutions.fp32_precision = "ieee" if precision == "exact" else "tf32"
+    earlier_search, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, precision == "fast"
     try:
-        yield
+        with advising_on_memory("Close other programs, or use a smaller network, size or scale."):
+            yield
     finally:
+        torch.backends.cudnn.benchmark = earlier_search
         torch.set_num_threads(earlier_threads)
         convolutions.fp32_precision = earlier_arithmetic
+
+
+@contextmanager
+def advising_on_memory(cure: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        is_the_cards = isinstance(error, torch.OutOfMemoryError)
+        if not (is_the_cards or isinstance(error, MemoryError) or "can't allocate memory" in str(error)):
+            raise
+        raise PlainnetError(f"The {'accelerator' if is_the_cards else 'machine'} ran out of memory. {cure}") from error

@@ -8,7 +8,6 @@ from PIL import Image
 from samples import make_images
 
 import plainnet
-from plainnet.data import store
 from plainnet.data.deep import Span, levels_for
 from plainnet.data.preprocessing import Preprocessing, choose_fit
 
@@ -86,13 +85,3 @@ def test_a_model_with_no_rule_takes_one_from_all_that_it_is_given(trained, twelv
         for images in (paths, [tifffile.imread(path) / 4095 for path in paths])
     )
     assert np.array_equal(found, expected)
-
-
-def test_the_store_spills_to_disk_and_leaves_nothing(tmp_path, monkeypatch):
-    monkeypatch.setenv("PLAINNET_CACHE", str(tmp_path))
-    monkeypatch.setattr(store, "MOST_BYTES_IN_MEMORY", 5000)
-    images = [image[: 5 + index] for index, image in enumerate(make_images(20)[0])]
-    kept = store.ImageStore(images)
-    assert kept._file._rolled and all(np.array_equal(a, b) for a, b in zip(kept, images, strict=True))
-    del kept
-    assert list(tmp_path.iterdir()) == []

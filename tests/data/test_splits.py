@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 from plainnet import PlainnetError
 from plainnet.data.dataset import UNSPLIT, Part, join_parts
-from plainnet.data.splits import make_splits
+from plainnet.data.splits import fewer, make_splits
 from plainnet.data.survey import survey
 
 
@@ -75,3 +76,11 @@ def test_groups_that_are_the_classes_cannot_be_split():
 def test_data_that_cannot_be_trained_on(counts, split, message):
     with pytest.raises(PlainnetError, match=message):
         make_splits(dataset_of(counts, split), 0)
+
+
+def test_fewer_images_keep_the_classes_in_proportion():
+    dataset, rows = SimpleNamespace(labels=np.repeat([0, 1, 3], [70, 30, 1])), np.arange(10, 101)
+    small, large = (fewer(dataset, rows, count, seed=0) for count in (10, 31))
+    assert np.bincount(dataset.labels[large]).tolist() == [20, 10, 0, 1] and set(small) < set(large) < set(rows)
+    with pytest.raises(PlainnetError, match=r"from 3 .* to 91"):
+        fewer(dataset, rows, 92, seed=0)

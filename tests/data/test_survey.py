@@ -28,6 +28,6 @@ def test_only_changed_files_are_checked_again(opened):
 @pytest.mark.parametrize("kept", [0, 50, 999])
 def test_a_damaged_record_only_costs_time(opened, kept):
     first = read_dataset("data")
-    (record,) = Path("cache/surveys").iterdir()
+    (record,) = Path("cache/surveys").glob("*.npy")
     record.write_bytes(record.read_bytes()[:kept])
     assert read_dataset("data").fingerprint() == first.fingerprint() and len(opened) == 240

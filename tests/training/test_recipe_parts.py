@@ -77,3 +77,8 @@ def test_longer_runs_take_smaller_steps_and_more_augmentation():
     assert rates == sorted(rates, reverse=True) and rates[0] == rates[1] > rates[2]
     assert changes == sorted(changes) and changes[0] == (2, 0) and changes[-1] == (4, 14)
     assert adapt_recipe(TUNED_FOR_KNOWN_SETS, 500, 32, True, 20).augmentation.cutout == 0
+
+
+def test_a_stack_is_orthogonalised_as_its_matrices_are():
+    stack = torch.randn(3, 16, 40) * torch.tensor([1, 1e-3, 50])[:, None, None]
+    torch.testing.assert_close(orthogonalise(stack), torch.stack([orthogonalise(matrix) for matrix in stack]))

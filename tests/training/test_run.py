@@ -146,6 +146,7 @@ def test_a_second_run_never_overwrites_the_first(photos, tmp_path):
 
 
 def test_two_commands_cannot_share_a_run(photos):
+    Path("run").mkdir()
     with RunFolder(Path("run")).locked(), pytest.raises(PlainnetError, match="Another command"):
         train(photos, out="run")
 

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 import numpy as np
 import torch
 
+from plainnet import processes
 from plainnet.analysis.metrics import Outcomes, Score
 from plainnet.analysis.protocols import PROTOCOLS, choose_scales, probabilities
 from plainnet.analysis.report import table_beside, write_report
@@ -46,7 +47,7 @@ def evaluate(
     `report` names an HTML file to write.
     """
     check_choice("protocol", protocol, PROTOCOLS)
-    page = None if report is None else output_path(report, ".html", "--report")
+    page = None if report is None else processes.first_only(output_path)(report, ".html", "--report")
     with silenced(quiet):
         given = [model] if isinstance(model, Model | str | os.PathLike) else model
         models, location = [as_model(each, device) for each in given], locate(data)
@@ -70,7 +71,7 @@ def evaluate(
                 "scales": choose_scales(first, protocol, scales),
                 "precision": precision,
             }
-            write_report(page, first, outcomes, splits, settings, threads=threads)
+            processes.first_only(write_report)(page, first, outcomes, splits, settings, threads=threads)
             say(f"Wrote {page} and {table_beside(page)}")
         return outcomes.score()
 
@@ -85,24 +86,25 @@ def score(
     precision: str = "exact",
     threads: int | None = None,
 ) -> Outcomes:
-    first, images = models[0], dataset.select(rows)
+    first, part = models[0], processes.share(len(rows))
+    images = dataset.select(rows[part])
     labels = first.indices([dataset.classes[label] for label in dataset.labels[rows]], "The data")
     if any(len(model.classes) != len(first.classes) for model in models):
         raise PlainnetError("The models of an ensemble must have the same classes.")
     orders = [first.indices(m.wnids if m.wnids and first.wnids else m.classes, "Another model") for m in models]
     sides = [choose_scales(model, protocol, scales) for model in models]
     total = torch.zeros(len(rows), len(first.classes))
-    with progress("Scoring", len(models) * len(rows)) as advance:
+    with progress("Scoring", len(models) * len(images)) as advance:
         for model, order, model_scales in zip(models, orders, sides, strict=True):
             own = probabilities(model, images, protocol, model_scales, precision, threads, advance)
-            total.index_add_(1, torch.tensor(order), own, alpha=1 / len(models))
+            total[part].index_add_(1, torch.tensor(order), own, alpha=1 / len(models))
     outcomes = Outcomes(
         dataset=dataset,
         split=split,
         rows=rows,
         classes=first.classes,
         labels=np.array(labels),
-        probabilities=total.numpy(),
+        probabilities=processes.total(total).numpy(),
     )
     _warn_at_chance(float(outcomes.correct.mean()), len(rows), len(first.classes))
     return outcomes

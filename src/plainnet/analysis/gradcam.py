@@ -2,12 +2,14 @@
 
 import io
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from plainnet.data.images import ImageSource
@@ -17,7 +19,7 @@ from plainnet.files import output_path, write_file
 from plainnet.model import Model
 from plainnet.model.loading import ModelSource, as_model
 from plainnet.model.model import checked_logits
-from plainnet.model.stream import batches, expand
+from plainnet.model.stream import expand, map_batches
 from plainnet.nets.layers import unroll
 from plainnet.nets.taps import Taps
 
@@ -65,7 +67,7 @@ def explain(
     if len(images) != 1 or images[0].in_folder:
         raise PlainnetError("explain takes one image, not a folder or a list.")
     labels = None if label is None else torch.tensor([_index(model, label)])
-    ((_, pixels),) = batches(images, model.preprocessing, 1)
+    ((_, pixels),) = map_batches(lambda views: views, images, model.preprocessing, 1)
     return explain_batch(model, pixels, labels, layer, precision, threads)[0]
 
 
@@ -76,7 +78,7 @@ def explain_batch(
     layer = _choose_layer(model, layer)
     taps = accelerate(Taps(model.net, [layer, list(model.net.layer_paths)[-1]]), precision)
     before, after = taps.stretches.values()
-    with torch.inference_mode(False), model.inference(precision, threads):
+    with torch.inference_mode(False), model.inference(precision, threads), _frozen(model.net):
         maps = before(model.inputs(pixels)).requires_grad_()
         with torch.enable_grad():
             logits = checked_logits(after(maps))
@@ -97,6 +99,15 @@ def explain_batch(
         )
         for row, index in enumerate(labels.tolist())
     ]
+
+
+@contextmanager
+def _frozen(net: nn.Module) -> Iterator[None]:
+    """The engine's backward pass finds the gradient of every weight that requires one, wanted or not."""
+    with ExitStack() as undo:
+        for weight in (weight for weight in net.parameters() if weight.requires_grad):
+            undo.callback(weight.requires_grad_(False).requires_grad_, True)
+        yield
 
 
 def _index(model: Model, label: str | int) -> int:

@@ -1,18 +1,43 @@
 """The `plainnet` command: arguments and terminal output. Each command imports what it needs when it runs."""
 
 import io
+import os
 import sys
+import time
+from contextlib import ExitStack, redirect_stdout
 
 from plainnet.cli.commands import app
 from plainnet.errors import PlainnetError
 from plainnet.terminal import printable
 
+_SHARED_COMMANDS = ("train", "resume", "evaluate", "predict", "features")
+_SECONDS_FOR_THE_FIRST_TO_SPEAK = 3
+
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the console cannot show is no error
+    has_company = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE") != "1"
     try:
-        app(prog_name="plainnet")
-    except (PlainnetError, OSError) as error:
-        print(f"Error: {printable(error)}", file=sys.stderr)
+        _run_together() if has_company else app(prog_name="plainnet")
+    except (PlainnetError, OSError, MemoryError) as error:
+        if has_company and os.environ.get("RANK") != "0":  # if the first has the same error, torchrun ends this one
+            time.sleep(_SECONDS_FOR_THE_FIRST_TO_SPEAK)
+        message = "The machine ran out of memory. Close other programs, or give it less data."
+        print(f"Error: {message if isinstance(error, MemoryError) else printable(error)}", file=sys.stderr)
         sys.exit(2)
+
+
+def _run_together() -> None:
+    from plainnet import processes
+
+    if not sys.argv[1:] or sys.argv[1] not in _SHARED_COMMANDS:
+        raise PlainnetError(f"Only these commands run in several processes: {', '.join(_SHARED_COMMANDS)}.")
+    with processes.joined(), ExitStack() as hidden:
+        if processes.team().rank:
+            hidden.enter_context(redirect_stdout(hidden.enter_context(open(os.devnull, "w", encoding="utf-8"))))  # noqa: PTH123
+        try:
+            app(prog_name="plainnet")
+        except SystemExit as ending:  # which is also how Typer returns
+            if ending.code:
+                raise

@@ -43,6 +43,7 @@ def train(
     seed: Annotated[int, Option(metavar="N", help="Decides the splits, the first weights and the batches.")] = 0,
     out: Annotated[Path | None, Option(metavar="RUN", help="The run folder. By default, a new one in runs/.")] = None,
     batch_size: Annotated[int | None, Option(metavar="N", help="By default, the recipe's.")] = None,
+    images_per_pass: flags.ImagesPerPass = None,
     learning_rate: Annotated[float | None, Option(metavar="RATE", help="By default, the recipe's.")] = None,
     mirror: Annotated[bool | None, Option(help="Mirror training images. By default, only where harmless.")] = None,
     symmetric: Annotated[
@@ -61,6 +62,9 @@ def train(
     ] = None,
     validation: Annotated[
         float | None, Option(metavar="SHARE", help="The share of the training images to hold out for validation.")
+    ] = None,
+    train_images: Annotated[
+        int | None, Option(metavar="N", help="Train on only so many, drawn class by class.")
     ] = None,
     activation: flags.Activation = None,
     lrn: flags.Lrn = None,
@@ -101,13 +105,17 @@ def compare(
 def resume(
     run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")],
     data: Annotated[str | None, Option("--data", metavar="DATA", help="Where the data is, if it has moved.")] = None,
+    images_per_pass: flags.ImagesPerPass = None,
     device: Annotated[str | None, flags.DEVICE] = None,
     precision: Annotated[str | None, flags.PRECISION] = None,
     threads: flags.Threads = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Carry a stopped run on from its last whole epoch."""
-    output.show_run(plainnet.resume(run, data=data, device=device, precision=precision, threads=threads), as_json)
+    """Carry a stopped run on from where it was last saved."""
+    model = plainnet.resume(
+        run, data=data, images_per_pass=images_per_pass, device=device, precision=precision, threads=threads
+    )
+    output.show_run(model, as_json)
 
 
 @app.command()
@@ -156,7 +164,9 @@ def predict(
     as_json: flags.Json = False,
 ) -> None:
     """Name the likeliest classes of each image."""
-    table = None if out is None else output_path(out, ".csv", "--out")
+    from plainnet.processes import team
+
+    table = None if out is None or team().rank else output_path(out, ".csv", "--out")
     loaded = plainnet.load(model, device, **flags.checkpoint_options(locals()))
     output.show_predictions(loaded.predictions(paths, top, precision, threads), table, as_json)
 
@@ -212,6 +222,20 @@ def features(
     output.show_features(
         write_features(loaded, paths, layers, out.expanduser(), pool, precision, threads), out, as_json
     )
+
+
+@app.command()
+def export(
+    model: Annotated[str, Argument(metavar="MODEL", help=flags.MODEL_HELP)],
+    file: Annotated[Path, Argument(metavar="FILE.onnx")],
+    arch: flags.CheckpointArch = None,
+    classes: flags.Classes = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Write an ONNX graph, once ONNX Runtime has been seen to agree with it."""
+    output.show_export(file, plainnet.export(plainnet.load(model, **flags.checkpoint_options(locals())), file), as_json)
 
 
 @app.command()

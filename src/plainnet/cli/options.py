@@ -16,6 +16,7 @@ MODEL_HELP = "A run folder, a model file, another tool's checkpoint, or public w
 DEVICE = Option(metavar="NAME", help="auto, cpu, cuda or mps.")
 PRECISION = Option(metavar="NAME", help="exact (float32) or fast.")
 Threads = Annotated[int | None, Option(metavar="N", help="CPU threads. By default, the cores available.")]
+ImagesPerPass = Annotated[int | None, Option(metavar="N", help="Run larger batches in parts, to save memory.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 Activation = Annotated[str | None, Option(metavar="NAME", help="Network: relu, tanh or sigmoid.")]

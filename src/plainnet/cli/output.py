@@ -58,3 +58,8 @@ def show_explanation(explanation: "Explanation", picture: Path, as_json: bool) -
 def show_features(shapes: Mapping[str, tuple[int, ...]], folder: Path, as_json: bool) -> None:
     lines = (printable(f"{folder / layer}.npy: {' x '.join(map(str, shape))}") for layer, shape in shapes.items())
     print(json.dumps({"out": str(folder), "layers": shapes}) if as_json else "\n".join(lines))
+
+
+def show_export(file: Path, error: float, as_json: bool) -> None:
+    text = f"Wrote {file}. ONNX Runtime's logits are within {error:.0e} of PyTorch's."
+    print(json.dumps({"out": str(file), "relative_error": error}) if as_json else printable(text))

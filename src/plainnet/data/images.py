@@ -4,7 +4,7 @@ import io
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache
 from itertools import chain
@@ -37,10 +37,16 @@ _HEADER_BYTES, _PNG_DEPTH = 32, 24
 
 
 class Encoded(NamedTuple):
-    """An image file that is held in memory."""
+    """An image file that is held in memory, or inside a larger file."""
 
     name: str
-    content: bytes
+    source: bytes | Callable[[], bytes]
+    stamp: str = ""
+    """If given, it changes whenever the content does."""
+
+    @property
+    def content(self) -> bytes:
+        return self.source if isinstance(self.source, bytes) else self.source()
 
 
 ImageSource = str | os.PathLike[str] | Encoded | Image.Image | np.ndarray

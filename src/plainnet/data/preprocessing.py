@@ -37,8 +37,10 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         numbers = [*self.mean, *self.std]
-        if not (len(self.mean) == len(self.std) == 3 and np.isfinite(numbers).all() and min(self.std) > 0):
-            raise PlainnetError("mean and std must be three finite numbers each, and std positive.")
+        if not (len(self.mean) == len(self.std) == 3 and (np.abs(numbers) < 1e6).all() and min(self.std) > 1e-6):
+            raise PlainnetError(
+                "mean and std must be three finite numbers each, below a million, and std above a millionth."
+            )
         if self.scales is not None and not self.size <= self.scales[0] <= self.scales[1] <= LARGEST_SCALE:
             raise PlainnetError(f"scale must run upwards, from at least {self.size} to at most {LARGEST_SCALE}.")
         if not all(-np.inf < black < white < np.inf for black, white in self.levels.values()):
@@ -78,6 +80,11 @@ class Preprocessing:
             inner, image = image, Image.new("RGB", (scale, scale), _PADDING)
             image.paste(inner, ((scale - shape[0]) // 2, (scale - shape[1]) // 2))
         return np.asarray(image)
+
+    def rescaled_bytes(self, sizes: np.ndarray, scale: int) -> float:
+        """The mean size of what `rescale` gives, for images of these widths and heights."""
+        aspects = (sizes.max(1) / sizes.min(1)).clip(max=_LONGEST_ASPECT if self.fit == "crop" else 1)
+        return 3 * scale**2 * float(aspects.mean())
 
     def view(self, source: ImageSource) -> np.ndarray:
         """What the network sees of an image outside training: uint8 (size, size, 3)."""

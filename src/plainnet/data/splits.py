@@ -50,6 +50,18 @@ def make_splits(
     return {name: splits[name] for name in ("train", "validation", "test") if len(splits.get(name, ()))}
 
 
+def fewer(dataset: Dataset, rows: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """So many of the rows, with the classes in proportion and none left out. A smaller draw is part of a larger."""
+    labels = dataset.labels[rows]
+    counts = np.bincount(labels)
+    if not isinstance(count, int) or not np.count_nonzero(counts) <= count <= len(rows):
+        limits = f"from {np.count_nonzero(counts):,} (one for each class) to {len(rows):,}"
+        raise PlainnetError(f"train_images must be {limits}, not {count}.")
+    order = np.lexsort((np.random.default_rng([seed, 4]).permutation(len(rows)), labels))
+    share_of_class = (np.arange(len(rows)) - (np.cumsum(counts) - counts)[labels[order]]) / counts[labels[order]]
+    return rows[np.sort(order[np.argsort(share_of_class, kind="stable")[:count]])]
+
+
 def unseen(rows: np.ndarray, seen: np.ndarray, split: str) -> np.ndarray:
     """A held-out split, less the images that the model has trained on."""
     if seen[rows].all():

@@ -1,45 +1,146 @@
-"""Decoded training images: in memory up to a limit, and beyond it in a file that vanishes with the process."""
+"""Decoded images as uint8: a small set in memory, and a large one in files that later runs and other processes share.
 
-import math
-import tempfile
-import weakref
-from collections.abc import Iterable, Sequence
+A file holds the pixels of a thousand images and then their shapes. It is named after those images' content and
+appears whole, so a stopped build goes on where it was, and changed data cannot meet stale pixels.
+"""
+
+import hashlib
+import shutil
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from plainnet.cache import cache_folder
+from plainnet.cache import cache_folder, holding
+from plainnet.data.dataset import Dataset, Sample
 from plainnet.errors import PlainnetError
+from plainnet.files import replacing
+from plainnet.parallel import in_parallel
+from plainnet.terminal import counted, progress, say, warn
 
 MOST_BYTES_IN_MEMORY = 512 << 20
+_IMAGES_PER_FILE = 1000
+_MOST_OF_THE_FREE_DISK = 0.9
+_SECONDS_UNTIL_STALE = 3600
 
 
-class ImageStore(Sequence[np.ndarray]):
-    """uint8 arrays of any shapes."""
+class Decoder(NamedTuple):
+    decode: Callable[[Sample], np.ndarray]
+    name: str
+    """The same only for the same source of data, decoded in the same way."""
+    bytes_per_image: float
+    """On average."""
 
-    def __init__(self, images: Iterable[np.ndarray]) -> None:
-        folder = cache_folder()  # the system's temporary folder is often held in memory
+
+def keep(dataset: Dataset, rows: np.ndarray, pool: np.ndarray, decoder: Decoder, threads: int) -> Sequence[np.ndarray]:
+    """The images of `rows`. Files hold all of `pool`, which is sorted, so that other seeds can use them too."""
+    if len(rows) * decoder.bytes_per_image <= MOST_BYTES_IN_MEMORY:
+        with progress("Decoding images", len(rows)) as advance:
+            images = in_parallel(decoder.decode, dataset.select(rows), threads)
+            return [np.ascontiguousarray(image) for image in counted(images, advance)]
+    folder = cache_folder() / "stores" / _hash(decoder.name.encode())
+    parts = np.split(pool, range(_IMAGES_PER_FILE, len(pool), _IMAGES_PER_FILE))
+    files = [_File(folder / _hash(dataset.digests[part].tobytes()), dataset.select(part)) for part in parts]
+    try:
+        _build(folder, files, decoder, threads)
+    except OSError as error:
+        warn(
+            f"Cannot keep the decoded images in {folder}: {error.strerror}. The rest are decoded each time that they "
+            "are used, which is slower. Make room, or set PLAINNET_CACHE to another folder."
+        )
+    return _Stored(files, np.searchsorted(pool, rows), decoder.decode)
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
+class _File:
+    def __init__(self, path: Path, samples: list[Sample]) -> None:
+        self.path, self.samples = path, samples
+        self.shapes: np.ndarray | None = None
+
+    def is_there(self) -> bool:
+        if self.shapes is None:
+            with suppress(OSError):
+                pixel_bytes = max(0, self.path.stat().st_size - 8 * len(self.samples))
+                shapes = np.fromfile(self.path, "<u4", offset=pixel_bytes).astype(np.int64)
+                self.starts = np.cumsum([0, *(3 * shapes[:-1:2] * shapes[1::2])])
+                if len(shapes) == 2 * len(self.samples) and self.starts[-1] == pixel_bytes:
+                    self.shapes = shapes.reshape(-1, 2)
+        return self.shapes is not None
+
+    def write(self, decode: Callable[[Sample], np.ndarray], threads: int) -> None:
+        shapes = []
+        with replacing(self.path) as partial, partial.open("wb") as file:
+            for image in in_parallel(decode, self.samples, threads):
+                file.write(np.ascontiguousarray(image).data)
+                shapes.append(image.shape[:2])
+            file.write(np.array(shapes, "<u4").data)
+
+    def read(self, index: int) -> np.ndarray | None:
+        """Read and not mapped: the system caches what it has room for, and a deleted file does no harm."""
+        if self.shapes is not None:
+            image = np.empty((*self.shapes[index], 3), np.uint8)
+            with suppress(OSError), self.path.open("rb", buffering=0) as file:
+                file.seek(self.starts[index])
+                if file.readinto(image.data) == image.nbytes:
+                    return image
+        return None
+
+
+def _build(folder: Path, files: list[_File], decoder: Decoder, threads: int) -> None:
+    missing = [file for file in files if not file.is_there()]
+    if not missing:
+        return
+    folder.mkdir(0o700, parents=True, exist_ok=True)  # the images may be private
+    _remove_stale(folder, {file.path.name for file in files})
+    images = sum(len(file.samples) for file in missing)
+    needed, free = images * decoder.bytes_per_image, shutil.disk_usage(folder).free
+    if needed > _MOST_OF_THE_FREE_DISK * free:
+        raise OSError(0, f"they need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free")
+    say(f"Decoding {images:,} images into {folder}: about {needed / 1e9:,.1f} GB, which later runs reuse")
+    with progress("Decoding images", images) as advance:
+        for wait in (False, True):  # first the files that no other process is writing
+            for file in missing:
+                with holding(file.path, wait) as is_free:
+                    if is_free and not file.is_there():
+                        _write(file, decoder, threads)
+                if wait:
+                    file.is_there()
+                else:
+                    advance(len(file.samples))
+
+
+def _write(file: _File, decoder: Decoder, threads: int) -> None:
+    try:
+        file.write(decoder.decode, threads)
+    except PlainnetError as error:
+        if type(error) is PlainnetError and isinstance(error.__cause__, OSError):  # the disk's fault, not an image's
+            raise error.__cause__ from None
+        raise
+    file.is_there()
+
+
+def _remove_stale(folder: Path, wanted: set[str]) -> None:
+    """Files for images that have changed, and those that a killed process left unfinished."""
+    for path in folder.iterdir():
         with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-        self._file = tempfile.SpooledTemporaryFile(MOST_BYTES_IN_MEMORY, buffering=0, dir=str(folder))  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._places: list[tuple[int, tuple[int, ...]]] = []
-        for image in images:
-            self._places.append((self._file.tell(), image.shape))
-            try:
-                if self._file.write(image.tobytes()) != image.nbytes:
-                    raise OSError(0, "the disk is full")
-            except OSError as error:
-                raise PlainnetError(
-                    f"Cannot keep the decoded images in {folder}: {error.strerror}. "
-                    "Make room, or set PLAINNET_CACHE to another folder."
-                ) from error
+            if path.stem not in wanted and time.time() - path.stat().st_mtime > _SECONDS_UNTIL_STALE:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+class _Stored(Sequence[np.ndarray]):
+    def __init__(self, files: list[_File], places: np.ndarray, decode: Callable[[Sample], np.ndarray]) -> None:
+        self.files, self.places, self.decode = files, places, decode
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self.places)
 
     def __getitem__(self, row: Any) -> Any:
-        start, shape = self._places[row]
-        self._file.seek(start)
-        return np.frombuffer(self._file.read(math.prod(shape)), np.uint8).reshape(shape)
+        number, index = divmod(int(self.places[row]), _IMAGES_PER_FILE)
+        image = self.files[number].read(index)
+        return self.decode(self.files[number].samples[index]) if image is None else image

@@ -2,17 +2,19 @@
 
 import hashlib
 import io
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import PIL
 
-from plainnet.cache import cache_folder
+from plainnet import processes
+from plainnet.cache import cache_folder, holding
 from plainnet.data.dataset import Dataset, Listing, Sample, Skipped
 from plainnet.data.deep import DeepImage, Span
 from plainnet.data.images import decode, name_of
-from plainnet.data.tree import content_of
+from plainnet.data.tree import content_of, stamp_of
 from plainnet.errors import PlainnetError, UnreadableImageError
 from plainnet.files import write_file
 from plainnet.parallel import in_parallel
@@ -31,34 +33,47 @@ _FACTS = np.dtype(
 )
 _SCALE = 256  # what a large JPEG is reduced for; every byte of it is still read
 _LARGEST_KEPT, _MOST_BYTES_KEPT = 64 * 64, 256 << 20  # small images stay decoded, as that is most of their cost
-_FEWEST_REMEMBERED, _MOST_WARNINGS = 100, 10
+_FEWEST_REMEMBERED, _MOST_WARNINGS, _SECONDS_BETWEEN_SAVES = 100, 10, 60
 
 
 def survey(listing: Listing, location: str, threads: int) -> Dataset:
-    """Files that have not changed since an earlier survey of `location` are not read again."""
-    images, failures, room = list(listing.images), {}, _MOST_BYTES_KEPT
-    keys = np.array([_key(image) for image in images], np.uint64)
+    """Files that have not changed since an earlier survey of `location`, even a stopped one, are not read again."""
+    images, keys = list(listing.images), np.array([_key(image) for image in listing.images], np.uint64)
     memory = cache_folder() / "surveys" / f"{_digest(ascii((location, PIL.__version__)).encode()):016x}.npy"
-    facts, known = _recall(memory, keys)
-    new = np.flatnonzero(~known).tolist()
-    with progress("Checking images", len(new)) as advance:
-        for row, outcome in zip(new, in_parallel(_examine, [images[row] for row in new], threads), strict=True):
-            if isinstance(outcome, Skipped):
-                failures[row] = outcome
-            else:
-                facts[row], pixels = (keys[row], *outcome[0]), outcome[1]
-                if pixels is not None and (room := room - pixels.nbytes) >= 0:
-                    images[row] = pixels
-            advance(1)
-    good = np.ones(len(images), bool)
-    good[list(failures)] = False
-    if len(images) >= _FEWEST_REMEMBERED and (good & ~known & (keys != 0)).any():
-        _remember(memory, facts[good])
-    skipped = [*listing.skipped, *failures.values()]
+    if np.count_nonzero(keys) < _FEWEST_REMEMBERED:
+        facts, good, failures = _examine_all(images, keys, None, threads)
+    else:
+        with holding(memory):  # the machine's other processes wait, and leave this one their cores
+            facts, good, failures = _examine_all(images, keys, memory, threads * processes.team().on_this_machine)
     if not good.any():
         raise PlainnetError(f"No image in {location} can be read. The first is {': '.join(failures[0])}.")
-    _warn_of(skipped)
+    _warn_of(skipped := [*listing.skipped, *failures])
     return _keep(listing, images, facts, good, skipped)
+
+
+def _examine_all(
+    images: list[Sample], keys: np.ndarray, memory: Path | None, threads: int
+) -> tuple[np.ndarray, np.ndarray, list[Skipped]]:
+    """Each image's facts, whether it is good, and why the others are not. Small ones are replaced by their pixels."""
+    facts, good = _recall(memory, keys)
+    new, failures, room, saved = np.flatnonzero(~good).tolist(), [], _MOST_BYTES_KEPT, time.monotonic()
+    try:
+        with progress("Checking images", len(new)) as advance:
+            for row, outcome in zip(new, in_parallel(_examine, [images[row] for row in new], threads), strict=True):
+                if isinstance(outcome, Skipped):
+                    failures.append(outcome)
+                else:
+                    facts[row], good[row], pixels = (keys[row], *outcome[0]), True, outcome[1]
+                    if pixels is not None and (room := room - pixels.nbytes) >= 0:
+                        images[row] = pixels
+                if memory and time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
+                    _remember(memory, facts[good])
+                    saved = time.monotonic()
+                advance(1)
+    finally:
+        if memory and good[new].any():
+            _remember(memory, facts[good])
+    return facts, good, failures
 
 
 def _digest(content: bytes | memoryview) -> int:
@@ -70,12 +85,11 @@ def _key(image: Sample) -> int:
     if isinstance(image, np.ndarray):
         return 0
     if not isinstance(image, Path):
-        return _digest(image.content)
+        return _digest(image.stamp.encode() or content_of(image))
     try:
-        status = image.stat()
+        return _digest(stamp_of(image).encode())
     except OSError:
         return 0
-    return _digest(ascii((str(image), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
 
 
 def _examine(image: Sample) -> tuple[tuple[object, ...], np.ndarray | None] | Skipped:
@@ -95,10 +109,10 @@ def _examine(image: Sample) -> tuple[tuple[object, ...], np.ndarray | None] | Sk
     return (digest, pixel_digest, (width, height), *(span or ("", 0, 0))), pixels if is_kept else None
 
 
-def _recall(memory: Path, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _recall(memory: Path | None, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Facts for each key, and whether they are known."""
     with suppress(OSError, ValueError, EOFError):  # a lost record only costs time
-        remembered = np.load(memory)
+        remembered = np.load(memory) if memory else np.zeros(0, _FACTS)
         if remembered.dtype == _FACTS and remembered.size:
             facts = remembered[np.searchsorted(remembered["key"], keys).clip(max=len(remembered) - 1)]
             return facts, (facts["key"] == keys) & (keys != 0)

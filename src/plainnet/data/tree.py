@@ -33,6 +33,12 @@ def content_of(file: File) -> bytes:
     return file.read_bytes() if isinstance(file, Path) else file.content
 
 
+def stamp_of(file: Path) -> str:
+    """Changes when the file does."""
+    status = file.stat()
+    return ascii((str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
 def _is_clutter(name: str) -> bool:
     return name.startswith(".") or name in _CLUTTER
 
@@ -59,7 +65,7 @@ def _read_archive(path: Path) -> Tree:
     read = _zip_members if path.suffix.lower() == ".zip" else _tar_members
     try:
         members = {PurePosixPath(name): content for name, content in read(path)}
-    except (*DECOMPRESSION_ERRORS, tarfile.TarError, zipfile.BadZipFile, RuntimeError) as error:
+    except (*DECOMPRESSION_ERRORS, tarfile.TarError, zipfile.BadZipFile, RuntimeError, UnicodeDecodeError) as error:
         reason = str(error).splitlines()[0].rstrip(":")
         raise PlainnetError(
             f"{path} is damaged, or is not a zip or tar archive ({reason}). Get a fresh copy."

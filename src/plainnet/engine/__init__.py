@@ -18,7 +18,7 @@ Module = TypeVar("Module", bound=nn.Module)
 def accelerate(module: Module, precision: str = "exact", frozen: bool = False) -> Module:
     """A stand-in for `module` whose convolutions, batch norm, ReLU, LRN, pooling and dense layers run faster.
 
-    `precision` is "exact" for float32, or "fast" to multiply in int16 within convolutions.
+    `precision` is "exact" for float32, or "fast" for 16 bits: int16 within a CPU's convolutions, and autocast on CUDA.
 
     The two share parameters, buffers, hooks and training mode. With `frozen`, the stand-in is instead a snapshot
     in evaluation mode, whose weights are prepared once; gradients still reach the input.

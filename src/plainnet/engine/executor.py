@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from plainnet.engine import cuda
 from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.patterns import (
     Block,
@@ -62,7 +63,9 @@ class Executor:
                 steps, covered, result = _leading_steps(layers, x)
                 if result is not None:
                     x = self.run_steps(steps, x, result)
-            if not steps:
+            if not steps and self.fast and (taken := cuda.leading_layers(layers, x)):
+                x, covered = cuda.run_layers(taken, x), len(taken)
+            elif not steps:
                 x, covered = layers[0](x), 1
             layers = layers[covered:]
         return x

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import IO
 
 import numpy as np
 
+from plainnet import processes
 from plainnet.errors import PlainnetError
 from plainnet.files import check_new_or_empty, replacing
 from plainnet.model.model import Model
@@ -28,7 +30,10 @@ def write_features(
     threads: int | None,
 ) -> dict[str, tuple[int, ...]]:
     """Returns the shape of each layer's array. The files appear only once they are complete."""
-    check_new_or_empty(folder)
+    processes.first_only(check_new_or_empty)(folder)
+    if processes.team().rank:  # it does its turns, and the first process writes
+        deque(model.feature_batches(expand(paths), layers, pool, precision, threads), 0)
+        return {}
     images, is_new, count, shapes = expand(paths), not folder.exists(), 0, {}
     try:
         with ExitStack() as stack, progress("Features", len(images)) as advance:

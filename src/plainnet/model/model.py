@@ -1,7 +1,7 @@
 """A network with its classes and preprocessing: predict with it, and save it."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -17,7 +17,7 @@ from plainnet.engine import accelerate
 from plainnet.errors import NotFiniteError, PlainnetError, check_choice
 from plainnet.model.file import write_tensors
 from plainnet.model.provenance import Provenance, unpack_digests
-from plainnet.model.stream import Named, batches, expand, is_collection
+from plainnet.model.stream import Named, expand, is_collection, map_batches
 from plainnet.nets.builder import Network
 from plainnet.nets.options import Options, vary
 from plainnet.nets.taps import Taps
@@ -120,8 +120,8 @@ class Model(Description):
         """As `predict`, but each result comes as soon as its batch is done."""
         if top < 1:
             raise PlainnetError(f"top must be at least 1, not {top}.")
-        for batch, logits in self._run(self.net, expand(images), precision, threads):
-            for image, probabilities in zip(batch, checked_logits(logits).softmax(1).numpy(), strict=True):
+        for batch, logits in self._run(self.net, checked_logits, expand(images), precision, threads):
+            for image, probabilities in zip(batch, logits.softmax(1).numpy(), strict=True):
                 best = np.argsort(-probabilities, kind="stable")[:top].tolist()
                 yield Prediction(
                     path=image.path, top=[self._guess(index, float(probabilities[index])) for index in best]
@@ -163,18 +163,28 @@ class Model(Description):
         if pool is not None:
             check_choice("pool", pool, _POOLS)
         names = [layers] if isinstance(layers, str) else list(layers)
-        for batch, outputs in self._run(Taps(self.net, names), images, precision, threads):
+
+        def arrays(outputs: dict[str, Tensor]) -> dict[str, np.ndarray]:
             pooled = {n: _POOLS[pool](x, (2, 3)) if pool and x.ndim == 4 else x for n, x in outputs.items()}
-            yield batch, {name: pooled[name].cpu().contiguous().numpy() for name in names}
+            return {name: pooled[name].cpu().contiguous().numpy() for name in names}
+
+        return self._run(Taps(self.net, names), arrays, images, precision, threads)
 
     def _run(
-        self, module: nn.Module, images: Sequence[Named], precision: str, threads: int | None
+        self,
+        module: nn.Module,
+        finish: Callable[[Any], Any],
+        images: Sequence[Named],
+        precision: str,
+        threads: int | None,
     ) -> Iterator[tuple[list[Named], Any]]:
         quick = accelerate(module, precision)
-        for batch, pixels in batches(images, self.preprocessing, choose_threads(threads)):
+
+        def work(pixels: Tensor) -> Any:
             with self.inference(precision, threads):  # left again before the caller's code runs
-                outputs = quick(self.inputs(pixels))
-            yield batch, outputs
+                return finish(quick(self.inputs(pixels)))
+
+        return map_batches(work, images, self.preprocessing, choose_threads(threads))
 
     def _guess(self, index: int, probability: float) -> Guess:
         guess = Guess(label=self.classes[index], index=index, probability=probability)

@@ -1,16 +1,17 @@
 """From the images and folders that a user names to batches of network inputs, a batch in memory at a time."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from plainnet import processes
 from plainnet.data.deep import DeepImage, Span, levels_for
 from plainnet.data.images import ImageSource, decode, is_image
 from plainnet.data.preprocessing import Preprocessing
@@ -19,6 +20,7 @@ from plainnet.errors import PlainnetError, UnknownLevelsError, UnreadableImageEr
 from plainnet.parallel import in_parallel
 from plainnet.terminal import say, warn
 
+Outcome = TypeVar("Outcome")
 _MOST_IMAGES_PER_BATCH, _MOST_PIXELS_PER_BATCH = 250, 16 * 227 * 227
 
 
@@ -61,28 +63,31 @@ def _expand(image: ImageSource) -> list[Named]:
     return files
 
 
-def batches(
-    images: Sequence[Named], preprocessing: Preprocessing, threads: int
-) -> Iterator[tuple[list[Named], Tensor]]:
-    """The images that can be read, in order, and their views: uint8 (images, size, size, 3)."""
+def map_batches(
+    work: Callable[[Tensor], Outcome], images: Sequence[Named], preprocessing: Preprocessing, threads: int
+) -> Iterator[tuple[list[Named], Outcome]]:
+    """The images that can be read, in order, and what `work` makes of their views: uint8 (images, size, size, 3)."""
     size, read = images_per_batch(preprocessing.size, preprocessing.size), 0
-    for start in range(0, len(images), size):
-        batch = images[start : start + size]
+    starts = range(0, len(images), size)
+
+    def one_batch(start: int) -> tuple[list[UnreadableImageError | None], Any]:
+        nonlocal preprocessing
         try:
-            views = _views(batch, preprocessing, threads)
-        except UnknownLevelsError:  # found only now, so that ordinary images are not read twice
-            spans = (span for span in in_parallel(_span, images[start:], threads) if span)
+            views = _views(images[start : start + size], preprocessing, threads)
+        except UnknownLevelsError:  # found only now, so that a set of ordinary images is not read twice
+            spans = (span for span in in_parallel(_span, images, threads) if span)
             preprocessing = with_levels(preprocessing, levels_for(spans))
-            views = _views(batch, preprocessing, threads)
-        kept = {}
-        for index, view in enumerate(views):
-            if isinstance(view, UnreadableImageError):
-                warn(f"Skipped {view.name}: {view.reason}.")
-            else:
-                kept[index] = view
-        if kept:
+            views = _views(images[start : start + size], preprocessing, threads)
+        good = [view for view in views if isinstance(view, np.ndarray)]
+        failures = [None if isinstance(view, np.ndarray) else view for view in views]
+        return failures, work(torch.from_numpy(np.stack(good))) if good else None
+
+    for start, (failures, outcome) in zip(starts, processes.in_turns(one_batch, starts), strict=True):
+        for failure in filter(None, failures):
+            warn(f"Skipped {failure.name}: {failure.reason}.")
+        if kept := [images[start + index] for index, failure in enumerate(failures) if failure is None]:
             read += len(kept)
-            yield [batch[index] for index in kept], torch.from_numpy(np.stack(list(kept.values())))
+            yield kept, outcome
     if images and not read:
         raise PlainnetError("None of the images can be read.")
     if read < len(images):

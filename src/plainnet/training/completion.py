@@ -1,81 +1,54 @@
 """Take a run from wherever it stands to its end: the remaining epochs, calibration, a score and a report."""
 
 import shlex
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+import time
+from dataclasses import asdict, replace
 
 import numpy as np
 import torch
 
+from plainnet import processes
 from plainnet.analysis.evaluation import score
 from plainnet.analysis.report import write_report
-from plainnet.data.dataset import Dataset, Sample
 from plainnet.data.splits import is_copy_of
-from plainnet.data.store import ImageStore
 from plainnet.errors import NotFiniteError, PlainnetError
 from plainnet.model import Model
 from plainnet.model.file import check_tensors
 from plainnet.model.model import training_digests
 from plainnet.model.provenance import Provenance, pack_digests
-from plainnet.parallel import in_parallel
 from plainnet.runtime import computing, own_random_state
-from plainnet.terminal import abridged, counted, duration, is_quiet, progress, say, warn
+from plainnet.terminal import duration, progress, say, warn
 from plainnet.training.folder import Result, RunFolder
-from plainnet.training.forecast import expected_seconds
-from plainnet.training.history import Epoch, curves
-from plainnet.training.loop import Labelled, Trainer
+from plainnet.training.history import Epoch, Partway, curves
+from plainnet.training.interruptions import Interruptions
+from plainnet.training.loop import Trainer
+from plainnet.training.run_data import RunData
 from plainnet.training.settings import Settings
 
 _STEPS_BEFORE_A_LOSS_IS_FLAT = 50
-
-
-@dataclass(frozen=True)
-class RunData:
-    dataset: Dataset
-    splits: dict[str, np.ndarray]
-    train: Labelled
-    validation: Labelled
-
-
-def announce(settings: Settings, dataset: Dataset, splits: dict[str, np.ndarray]) -> None:
-    """What was found and what will be done, before any of the slow work."""
-    if is_quiet():  # the forecast runs a probe
-        return
-    recipe, counts = settings.recipe, {name: len(rows) for name, rows in splits.items()}
-    skipped = f"; {len(dataset.skipped):,} skipped" if dataset.skipped else ""
-    groups = "" if dataset.groups is None else f", in {len(set(dataset.groups)):,} groups"
-    say("Images: " + ", ".join(f"{count:,} {name}" for name, count in counts.items()) + groups + skipped)
-    sizes = zip(dataset.classes, np.bincount(dataset.labels, minlength=len(dataset.classes)), strict=True)
-    say(f"{len(dataset.classes):,} classes: " + abridged([f"{name} ({size:,})" for name, size in sizes]))
-    if settings.weights is None:
-        choice = f"Training {settings.architecture} from scratch"
-    else:
-        part = "the head of " if recipe.optimiser == "none" else ""
-        choice = f"Fine-tuning {part}{settings.architecture} from the weights {settings.weights}"
-    mirroring = "off" if recipe.augmentation.mirror == "never" else "built in" if recipe.symmetric else "on"
-    method = f"{settings.recipe_name} recipe, {recipe.epochs} epochs, batch {recipe.batch_size}, mirroring {mirroring}"
-    balance = ", uneven classes balanced" if recipe.balanced else ""
-    say(f"{choice} on {settings.device}: {'cached features' if recipe.optimiser == 'none' else method}{balance}")
-    say(f"Input: {settings.preprocessing.describe()}")
-    seconds = expected_seconds(settings, len(dataset.classes), counts)
-    say(f"Expected time: about {duration(round(seconds, -1 if seconds < 600 else -2))}")
-
-
-def decode(dataset: Dataset, splits: dict[str, np.ndarray], settings: Settings) -> RunData:
-    preprocessing, threads = settings.preprocessing, settings.threads
-    scale = settings.recipe.augmentation.stored_scale(preprocessing)
-    train, validation = (splits.get(name, np.arange(0)) for name in ("train", "validation"))
-    with progress("Decoding images", len(train) + len(validation)) as advance:
-
-        def store(rows: np.ndarray, prepare: Callable[[Sample], np.ndarray]) -> Labelled:
-            images = counted(in_parallel(prepare, dataset.select(rows), threads), advance)
-            return Labelled(ImageStore(images), torch.from_numpy(dataset.labels[rows]))
-
-        training = store(train, lambda image: preprocessing.rescale(image, scale))
-        return RunData(dataset, splits, training, store(validation, preprocessing.view))
+_SECONDS_BETWEEN_SAVES = 300
 
 
 def finish_run(folder: RunFolder, settings: Settings, data: RunData, start: Model | None) -> None:
+    interruptions = Interruptions()
+    try:
+        with (
+            interruptions.caught(),
+            computing(settings.precision, settings.threads),
+            own_random_state(settings.device),
+            torch.enable_grad(),
+        ):
+            say(f"Run folder: {folder.path}")
+            _finish(folder, settings, data, start, interruptions)
+    except (KeyboardInterrupt, SystemExit, PlainnetError) as error:
+        if not isinstance(error, PlainnetError) or isinstance(error.__cause__, OSError):
+            say(f"Stopped. To go on: plainnet resume {shlex.quote(str(folder.path))}")
+        raise
+
+
+def _finish(
+    folder: RunFolder, settings: Settings, data: RunData, start: Model | None, interruptions: Interruptions
+) -> None:
     dataset, splits = data.dataset, data.splits
     provenance = Provenance(
         epochs_done=0,
@@ -83,22 +56,18 @@ def finish_run(folder: RunFolder, settings: Settings, data: RunData, start: Mode
         validation_images=pack_digests(dataset.signatures(splits.get("validation", np.arange(0)))),
         training_images=pack_digests(np.concatenate([dataset.signatures(splits["train"]), training_digests(start)])),
     )
-    with computing(settings.precision, settings.threads), own_random_state(settings.device), torch.enable_grad():
-        try:
-            trainer = Trainer(settings, list(dataset.classes), data.train, data.validation, start)
-            history = _train_epochs(folder, trainer, provenance)
-            temperature, model = trainer.calibrate(), _model_after(trainer, provenance, history)
-            batch = next(trainer.batches.epoch(0)).pixels.cpu() if trainer.optimisers else None
-            del trainer  # and with it the optimisers' memory
-            model.save(folder.model_file)
-            held = "test" if "test" in splits and settings.scores_test else "validation"
-            split = "train" if is_copy_of(dataset, splits[held], splits["train"]) else held
-            outcomes = score([model], dataset, split, splits[held], threads=settings.threads)
-            shown = asdict(settings) | {"versions": None, "temperature": round(temperature, 4)}
-            write_report(folder.report_file, model, outcomes, splits, shown, batch, settings.threads)
-        except KeyboardInterrupt:
-            say(f"Stopped. To go on from the last whole epoch: plainnet resume {shlex.quote(str(folder.path))}")
-            raise
+    trainer = Trainer(settings, list(dataset.classes), data.train, data.validation, start)
+    with interruptions.deferred():
+        history = _train_epochs(folder, trainer, provenance, interruptions)
+    temperature, model = trainer.calibrate(), _model_after(trainer, provenance, history)
+    batch = next(trainer.batches.epoch(0)).pixels.cpu() if trainer.stepper.optimisers else None
+    del trainer  # and with it the optimisers' memory
+    folder.write_model(model)
+    held = "test" if "test" in splits and settings.scores_test else "validation"
+    split = "train" if is_copy_of(dataset, splits[held], splits["train"]) else held
+    outcomes = score([model], dataset, split, splits[held], threads=settings.threads)
+    shown = asdict(settings) | {"versions": None, "temperature": round(temperature, 4)}
+    processes.first_only(write_report)(folder.report_file, model, outcomes, splits, shown, batch, settings.threads)
     folder.write_result(Result(**outcomes.score(), temperature=temperature))
 
 
@@ -106,11 +75,27 @@ def _model_after(trainer: Trainer, provenance: Provenance, history: list[Epoch])
     return replace(trainer.model, provenance=replace(provenance, epochs_done=len(history), curves=curves(history)))
 
 
-def _train_epochs(folder: RunFolder, trainer: Trainer, provenance: Provenance) -> list[Epoch]:
-    epochs, steps, warned = trainer.settings.recipe.epochs, len(trainer.batches), False
-    history = _restore(folder, trainer) if folder.checkpoint_file.exists() else []
-    images = len(trainer.train.labels)
-    with progress("Training", epochs * images, len(history) * images) as advance:
+def _train_epochs(
+    folder: RunFolder, trainer: Trainer, provenance: Provenance, interruptions: Interruptions
+) -> list[Epoch]:
+    epochs, steps, images = trainer.settings.recipe.epochs, len(trainer.batches), len(trainer.train.labels)
+    history, partway = _restore(folder, trainer)
+    saved, warned = time.monotonic(), False
+
+    def advance(done: int) -> None:
+        nonlocal saved
+        show(done)
+        reasons = [interruptions.pending, time.monotonic() - saved > _SECONDS_BETWEEN_SAVES]
+        must_stop, is_due = processes.total(torch.tensor(reasons)).tolist()  # so that all processes agree
+        if must_stop or is_due:
+            where = trainer.settle()
+            if where.steps:  # otherwise nothing has happened since the last whole epoch
+                folder.write_checkpoint(trainer.state(), history, where)
+            saved = time.monotonic()
+        if must_stop:
+            interruptions.stop()
+
+    with progress("Training", epochs * images, len(history) * images + partway.steps * images // steps) as show:
         for index in range(len(history), epochs):
             try:
                 history.append(trainer.run_epoch(history, advance))
@@ -120,27 +105,28 @@ def _train_epochs(folder: RunFolder, trainer: Trainer, provenance: Provenance) -
                     f"Training diverged in epoch {index + 1}: the loss or the weights became NaN or infinite. {kept}. "
                     f"Train again with a --learning-rate below {trainer.settings.recipe.learning_rate:g}."
                 ) from error
-            folder.write_checkpoint(trainer.state(), history)
+            folder.write_checkpoint(trainer.state(), history, Partway())
+            saved = time.monotonic()
             if len(history) < epochs:  # the last epoch's model is saved once it is calibrated
-                _model_after(trainer, provenance, history).save(folder.model_file)
+                folder.write_model(_model_after(trainer, provenance, history))
             folder.write_history(history)
             say(_epoch_line(history[-1], epochs))
-            if (
-                not warned
-                and len(history) >= 3
-                and len(history) * steps >= min(_STEPS_BEFORE_A_LOSS_IS_FLAT, epochs * steps)
-            ):
+            if not warned and len(history) >= max(3, min(_STEPS_BEFORE_A_LOSS_IS_FLAT / steps, epochs)):
                 warned = _diagnose_flat_loss(trainer, history[-1])
     return history
 
 
-def _restore(folder: RunFolder, trainer: Trainer) -> list[Epoch]:
-    state, history = folder.read_checkpoint()
+def _restore(folder: RunFolder, trainer: Trainer) -> tuple[list[Epoch], Partway]:
+    if (checkpoint := folder.read_checkpoint()) is None:
+        return [], Partway()
+    state, history, partway = checkpoint
     check_tensors(state, trainer.state(), folder.checkpoint_file, "the run's settings")
-    trainer.restore(state)
+    if not 0 <= partway.steps <= len(trainer.batches):
+        raise PlainnetError(f"{folder.checkpoint_file} is damaged: it stands at a step that the run does not have.")
+    trainer.restore(state, partway)
     folder.write_history(history)
-    say(f"Resuming after epoch {len(history)}")
-    return history
+    say(f"Resuming after epoch {len(history)}" + (f" and {partway.steps:,} steps" if partway.steps else ""))
+    return history, partway
 
 
 def _diagnose_flat_loss(trainer: Trainer, latest: Epoch) -> bool:

@@ -3,9 +3,11 @@
 import csv
 import io
 import itertools
+import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
 import filelock
@@ -15,9 +17,11 @@ from torch import Tensor
 
 from plainnet.data.known import RUN_MARKER
 from plainnet.errors import PlainnetError
-from plainnet.files import PARTIAL_SUFFIX, check_new_or_empty, write_file
+from plainnet.files import PARTIAL_SUFFIX, check_new_or_empty, scratch_folder, write_file
+from plainnet.model import Model
 from plainnet.model.file import MODEL_FILE, Record, dump_record, parse_record, read_safetensors, write_tensors
-from plainnet.training.history import Epoch
+from plainnet.processes import first_only
+from plainnet.training.history import Epoch, Partway
 from plainnet.training.settings import Settings
 
 _LOCK = ".lock"
@@ -31,6 +35,7 @@ class _Splits:
 @dataclass(frozen=True)
 class _Progress:
     history: list[Epoch]
+    partway: Partway = field(default_factory=Partway)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,49 +58,66 @@ class RunFolder:
         self.model_file, self.result_file = path / MODEL_FILE, path / "result.json"
         self.report_file = path / "report.html"
 
-    @classmethod
-    def first_free(cls, stem: Path) -> "RunFolder":
-        """Make `stem`, or else `stem-2`, and so on."""
-        for number in itertools.count(1):
-            path = stem if number == 1 else stem.with_name(f"{stem.name}-{number}")
-            if _make_folder(path):
-                break
-        return cls(path)
-
+    @first_only
     def check_unused(self) -> None:
         if self.settings_file.exists():
             raise PlainnetError(f"{self.path} already holds a run. Choose another --out, or use `plainnet resume`.")
         check_new_or_empty(self.path, besides=_LOCK)
 
+    @first_only
     def is_finished(self) -> bool:
         return self.result_file.exists() and self.model_file.exists()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Make the folder if need be, and keep other commands from writing to it."""
-        _make_folder(self.path)
+        """Keep other commands from writing to the folder, and clear away what a killed one left."""
+        with ExitStack() as held:
+            first_only(self._lock)(held)
+            yield
+
+    def _lock(self, held: ExitStack) -> None:
         try:
-            held = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
+            held.enter_context(filelock.FileLock(self.path / _LOCK).acquire(blocking=False))
+            for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         except filelock.Timeout:
             raise PlainnetError(f"Another command is training in {self.path}. Wait for it, or stop it.") from None
         except OSError as error:
             raise PlainnetError(f"Cannot write in {self.path}: {error.strerror}.") from error
-        with held:
-            yield
 
-    def remove_partial_files(self) -> None:
-        for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
-            leftover.unlink()
+    @first_only
+    def begin(self, settings: Settings, splits: dict[str, np.ndarray], or_next: bool = False) -> "RunFolder":
+        """A new folder appears with all that `resume` needs. With `or_next`, a taken name gets -2, and so on."""
+        if self.path.exists() and not or_next:
+            with self.locked():
+                self.check_unused()
+                self._write_plan(settings, splits)
+            return self
+        numbered = (self.path.with_name(f"{self.path.name}-{number}") for number in itertools.count(2))
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with scratch_folder(self.path.parent) as draft:
+                RunFolder(draft)._write_plan(settings, splits)
+                for path in itertools.chain([self.path], numbered if or_next else ()):
+                    if _claim(draft, path):
+                        return RunFolder(path)
+        except OSError as error:
+            raise PlainnetError(
+                f"Cannot make the folder {self.path}: {error.strerror}. Choose another --out."
+            ) from error
+        raise PlainnetError(f"Another command has just taken {self.path}. Choose another --out.")
 
-    def begin(self, settings: Settings, splits: dict[str, np.ndarray]) -> None:
+    def _write_plan(self, settings: Settings, splits: dict[str, np.ndarray]) -> None:
         write_file(self.splits_file, dump_record(_Splits({name: r.tolist() for name, r in splits.items()})).encode())
         write_file(self.settings_file, dump_record(settings, indent=2).encode())
 
+    @first_only
     def read_settings(self) -> Settings:
         if not self.settings_file.exists():
             raise PlainnetError(f"There is no run at '{self.path}'. Give a folder that `plainnet train` made.")
         return _read(self.settings_file, Settings)
 
+    @first_only
     def read_splits(self, images: int) -> dict[str, np.ndarray]:
         splits = {name: np.array(rows) for name, rows in _read(self.splits_file, _Splits).rows.items()}
         listed = np.concatenate([np.arange(0), *splits.values()])
@@ -103,16 +125,26 @@ class RunFolder:
             raise PlainnetError(f"{self.splits_file} is damaged: it lists an image twice, or one that is not there.")
         return splits
 
-    def write_checkpoint(self, state: dict[str, Tensor], history: list[Epoch]) -> None:
-        write_tensors(self.checkpoint_file, state, _Progress(history))
+    @first_only
+    def write_model(self, model: Model) -> None:
+        model.save(self.model_file)
 
-    def read_checkpoint(self) -> tuple[dict[str, Tensor], list[Epoch]]:
+    @first_only
+    def write_checkpoint(self, state: dict[str, Tensor], history: list[Epoch], partway: Partway) -> None:
+        write_tensors(self.checkpoint_file, state, _Progress(history, partway))
+
+    @first_only
+    def read_checkpoint(self) -> tuple[dict[str, Tensor], list[Epoch], Partway] | None:
+        if not self.checkpoint_file.exists():
+            return None
         state, record = read_safetensors(self.checkpoint_file)
-        return state, parse_record(record or "", _Progress, self.checkpoint_file).history
+        progress = parse_record(record or "", _Progress, self.checkpoint_file)
+        return state, progress.history, progress.partway
 
+    @first_only
     def write_history(self, history: list[Epoch]) -> None:
         text = io.StringIO()
-        table = csv.DictWriter(text, [field.name for field in fields(Epoch)], lineterminator="\n")
+        table = csv.DictWriter(text, [column.name for column in fields(Epoch)], lineterminator="\n")
         table.writeheader()
         table.writerows(map(asdict, history))
         write_file(self.history_file, text.getvalue().encode())
@@ -127,9 +159,11 @@ class RunFolder:
                 f"{self.history_file} is missing or damaged. Delete the run to train it again."
             ) from error
 
+    @first_only
     def write_result(self, result: Result) -> None:
         write_file(self.result_file, dump_record(result, indent=2).encode())
 
+    @first_only
     def read_result(self) -> Result:
         return _read(self.result_file, Result)
 
@@ -141,12 +175,14 @@ def _read(path: Path, kind: type[Record]) -> Record:
         raise PlainnetError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _make_folder(path: Path) -> bool:
-    """Whether this call made it."""
+def _claim(draft: Path, path: Path) -> bool:
+    """Of two commands that rename their drafts to one path, one fails."""
+    if os.path.lexists(path):
+        return False
     try:
-        path.mkdir(parents=True)
-    except OSError as error:
-        if isinstance(error, FileExistsError) and path.exists():
-            return False
-        raise PlainnetError(f"Cannot make the folder {path}: {error.strerror}. Choose another --out.") from error
+        draft.rename(path)
+    except OSError:
+        if not os.path.lexists(path):
+            raise
+        return False
     return True

@@ -24,6 +24,17 @@ class Epoch:
     seconds: float
 
 
+@dataclass(frozen=True)
+class Partway:
+    """How far the epoch after the last whole one has got."""
+
+    steps: int = 0
+    loss: float = 0.0
+    hits: float = 0.0
+    """Both summed over the images so far."""
+    seconds: float = 0.0
+
+
 def rate_factor(recipe: Recipe, step: int, steps: int, history: Sequence[Epoch]) -> float:
     """The share of each full rate that step number `step` of `steps` uses."""
     progress = step / steps

@@ -26,3 +26,8 @@ class Loss:
     def of_guessing(self, smoothing: float) -> float:
         """The least that a network can score if it ignores its images: ln(classes), if the classes are even."""
         return float(torch.special.entr(torch.lerp(self.frequencies, self.prior, smoothing).cpu()).sum())
+
+
+def loss_and_hits(mean_loss: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
+    """Both summed over the images, so that batches add up."""
+    return torch.stack([mean_loss.detach() * len(labels), (logits.argmax(1) == labels).sum()])

@@ -1,6 +1,7 @@
 """Muon (Jordan et al., 2024): momentum whose update is orthogonalised, so every direction moves as far."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,14 +16,15 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     """Push the singular values towards 1 with Newton-Schulz steps X <- (a + b XX^T + c (XX^T)^2) X.
 
     Every step multiplies X by a polynomial in XX^T, so the steps run on that small square and touch X just twice.
+    A stack of matrices is done at once.
     """
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalise(matrix.T).T
-    gram = matrix @ matrix.T
-    squared_norm = gram.diagonal().float().sum().clamp(min=1e-30)
+    if matrix.shape[-2] > matrix.shape[-1]:
+        return orthogonalise(matrix.mT).mT
+    gram = matrix @ matrix.mT
+    squared_norm = _diagonal(gram).float().sum(-1).clamp(min=1e-30)[..., None, None]
     gram /= squared_norm
     factor = _polynomial(gram)
-    product = factor * squared_norm.rsqrt()
+    product = (factor * squared_norm.rsqrt()).to(matrix.dtype)
     for _ in range(_STEPS - 1):
         gram = factor @ gram @ factor
         factor = _polynomial(gram)
@@ -31,9 +33,13 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 def _polynomial(gram: Tensor) -> Tensor:
-    factor = torch.addmm(gram, gram, gram, beta=_B, alpha=_C)
-    factor.diagonal().add_(_A)
+    factor = (torch.addmm if gram.ndim == 2 else torch.baddbmm)(gram, gram, gram, beta=_B, alpha=_C)
+    _diagonal(factor).add_(_A)
     return factor
+
+
+def _diagonal(square: Tensor) -> Tensor:
+    return square.diagonal(dim1=-2, dim2=-1)
 
 
 def quickest_dtype(device: torch.device) -> torch.dtype:
@@ -62,14 +68,26 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in group["params"]:
-                velocity = velocity_of(self, weight)
-                torch.add(weight.grad, velocity, alpha=group["momentum"], out=velocity)
-                nesterov = weight.grad.add_(velocity, alpha=group["momentum"])
-                update = orthogonalise(nesterov.flatten(1).to(self.dtype))
+        for alike in self._together():
+            directions = [self._look_ahead(weight, group).flatten(1).to(self.dtype) for weight, group in alike]
+            updates = orthogonalise(torch.stack(directions)) if len(alike) > 1 else [orthogonalise(*directions)]
+            for (weight, group), update in zip(alike, updates, strict=True):
                 if "weight_decay" in group:
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
                 else:
                     weight.mul_(math.sqrt(len(weight)) / weight.norm())
                 weight.sub_(weight.grad.copy_(update.view(weight.shape)), alpha=group["lr"])
+
+    def _look_ahead(self, weight: Any, group: dict[str, Any]) -> Tensor:
+        """Nesterov's direction, in the gradient's own memory."""
+        velocity = velocity_of(self, weight)
+        torch.add(weight.grad, velocity, alpha=group["momentum"], out=velocity)
+        return weight.grad.add_(velocity, alpha=group["momentum"])
+
+    def _together(self) -> Iterable[list[tuple[Any, dict[str, Any]]]]:
+        """An accelerator takes filters of one shape at once. A CPU does better with one layer in its cache."""
+        sets = defaultdict(list)
+        for group in self.param_groups:
+            for weight in group["params"]:
+                sets[id(weight) if weight.is_cpu else weight.shape].append((weight, group))
+        return sets.values()

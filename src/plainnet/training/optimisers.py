@@ -35,10 +35,12 @@ class PaperSGD(Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for weight in group["params"]:
-                velocity = velocity_of(self, weight).mul_(group["momentum"])
-                velocity.sub_(weight, alpha=group["lr"] * group["weight_decay"]).sub_(weight.grad, alpha=group["lr"])
-                weight.add_(velocity)
+            weights, rate = group["params"], group["lr"]
+            velocities = [velocity_of(self, weight) for weight in weights]
+            torch._foreach_mul_(velocities, group["momentum"])
+            torch._foreach_sub_(velocities, weights, alpha=rate * group["weight_decay"])
+            torch._foreach_sub_(velocities, [weight.grad for weight in weights], alpha=rate)
+            torch._foreach_add_(weights, velocities)
 
 
 def make_optimisers(net: Network, recipe: Recipe, batch_size: int, precision: str) -> list[Optimizer]:
@@ -48,7 +50,7 @@ def make_optimisers(net: Network, recipe: Recipe, batch_size: int, precision: st
     if recipe.optimiser == "none":
         return []
     if recipe.optimiser == "sgd":
-        return [SGD(trained, rate, momentum, weight_decay=decay)]
+        return [SGD(trained, rate, momentum, weight_decay=decay, fused=trained[0].is_cuda)]
     if recipe.optimiser == "paper_sgd":
         return [PaperSGD(trained, rate, momentum, decay)]
     groups: list[dict[str, Any]] = [{"params": body}, {"params": list(head.parameters())}]
@@ -88,7 +90,7 @@ def _sgd_beside_muon(net: Network, recipe: Recipe, batch_size: int) -> Optimizer
             "weight_decay": _HEAD_DECAY_SHARE * recipe.weight_decay * head_scale,
         },
     ]
-    return SGD(groups, momentum=_SGD_MOMENTUM, nesterov=True)
+    return SGD(groups, momentum=_SGD_MOMENTUM, nesterov=True, fused=shifts[0].is_cuda)
 
 
 def _adam_beside_muon(net: Network, recipe: Recipe) -> Optimizer:
@@ -103,7 +105,8 @@ def _adam_beside_muon(net: Network, recipe: Recipe) -> Optimizer:
 
 
 def blank_state(optimiser: Optimizer, weight: Tensor) -> dict[str, Tensor]:
-    """The names and shapes of what `optimiser` remembers about `weight`."""
+    """What `optimiser` remembers about `weight`, as it is before the first step."""
+    zeros = weight.new_zeros(()).expand(weight.shape)
     if isinstance(optimiser, Adam):
-        return {"step": torch.zeros(()), "exp_avg": weight, "exp_avg_sq": weight}
-    return {"momentum_buffer": weight}
+        return {"step": torch.zeros(()), "exp_avg": zeros, "exp_avg_sq": zeros}
+    return {"momentum_buffer": zeros}

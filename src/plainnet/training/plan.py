@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 
 import numpy as np
+import torch
 
+from plainnet import processes
 from plainnet.data.dataset import Dataset
 from plainnet.data.known import are_characters, are_wnids, mirroring_is_harmless
 from plainnet.data.preprocessing import FITS, Preprocessing, choose_fit
@@ -23,7 +25,7 @@ from plainnet.training.symmetry import can_be_symmetric
 from plainnet.training.transfer import check_transfer, layers_to_freeze
 
 _FEWEST_IMAGES_FOR_VGG16 = 10_000
-_ACTIVATION_BYTES_PER_PASS = 3 << 30
+_ACTIVATION_BYTES_PER_PASS, _SHARE_OF_A_CARD = 3 << 30, 0.6
 _AUGMENTATIONS = ("shift", "cutout", "colour_noise", "colour_jitter")
 _UNEVEN = 2  # the commonest class over the rarest
 
@@ -41,6 +43,7 @@ class Request:
     recipe: str
     epochs: int | None
     batch_size: int | None
+    images_per_pass: int | None
     learning_rate: float | None
     mirror: bool | None
     symmetric: bool | None
@@ -52,6 +55,7 @@ class Request:
     fit: str | None
     scale: int | Sequence[int] | None
     validation: float | None
+    train_images: int | None
     seed: int
     device: str
     precision: str
@@ -113,13 +117,24 @@ def plan_run(request: Request, dataset: Dataset, rows: np.ndarray, start: Model 
         recipe_name=request.recipe,
         recipe=recipe,
         preprocessing=preprocessing,
-        images_per_pass=math.ceil(_ACTIVATION_BYTES_PER_PASS / activation_bytes),
+        images_per_pass=_images_per_pass(request, activation_bytes),
         seed=request.seed,
         device=request.device,
         precision=request.precision,
         threads=request.threads,
+        processes=processes.team().size,
         versions={package: version(package) for package in ("plainnet", "torch", "numba", "numpy")},
     )
+
+
+def _images_per_pass(request: Request, activation_bytes: int) -> int:
+    if request.images_per_pass is not None:
+        return request.images_per_pass
+    if request.device.startswith("cuda"):
+        return math.ceil(
+            _SHARE_OF_A_CARD * torch.cuda.get_device_properties(request.device).total_memory / activation_bytes
+        )
+    return math.ceil(_ACTIVATION_BYTES_PER_PASS / activation_bytes)
 
 
 def _usual_side(sizes: np.ndarray) -> float:

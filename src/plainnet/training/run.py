@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from plainnet import processes
 from plainnet.data.dataset import Dataset
 from plainnet.data.known import RUN_MARKER, are_wnids
 from plainnet.data.sources import DataSource, locate, read_located
-from plainnet.data.splits import make_splits
+from plainnet.data.splits import fewer, make_splits
 from plainnet.errors import PlainnetError
 from plainnet.model import Model, load
 from plainnet.model.loading import ModelSource, load_public, own_model_file
@@ -20,9 +21,11 @@ from plainnet.nets.architectures import WITH_PUBLIC_WEIGHTS
 from plainnet.nets.options import Options
 from plainnet.runtime import choose_device, choose_threads
 from plainnet.terminal import say, silenced, warn
-from plainnet.training.completion import announce, decode, finish_run
+from plainnet.training.announcement import announce
+from plainnet.training.completion import finish_run
 from plainnet.training.folder import Result, RunFolder
 from plainnet.training.plan import Request, default_weights, plan_run
+from plainnet.training.run_data import decode
 from plainnet.training.settings import Settings
 
 
@@ -56,6 +59,7 @@ def train(
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
     batch_size: int | None = None,
+    images_per_pass: int | None = None,
     learning_rate: float | None = None,
     mirror: bool | None = None,
     symmetric: bool | None = None,
@@ -67,6 +71,7 @@ def train(
     fit: str | None = None,
     scale: int | Sequence[int] | None = None,
     validation: float | None = None,
+    train_images: int | None = None,
     device: str = "auto",
     precision: str = "fast",
     threads: int | None = None,
@@ -105,6 +110,8 @@ def make_plan(request: Request, dataset: Dataset | None = None) -> Plan:
     if request.weights in WITH_PUBLIC_WEIGHTS and are_wnids(dataset.classes):
         warn("The public weights trained on ImageNet. Imagenette's validation photos are among those they saw.")
     splits = make_splits(dataset, request.seed, request.validation, training_digests(start))
+    if request.train_images is not None:
+        splits["train"] = fewer(dataset, splits["train"], request.train_images, request.seed)
     return Plan(dataset, splits, plan_run(request, dataset, splits["train"], start), start)
 
 
@@ -117,11 +124,8 @@ def carry_out(plan: Plan, folder: RunFolder | None) -> RunFolder:
         fitted = settings.preprocessing.fitted_to(decoded.train.pixels, settings.recipe.standardise)
         settings = replace(settings, preprocessing=fitted)
     name = f"{Path(settings.data).name.partition('.')[0]}-{settings.architecture}"
-    folder = folder or RunFolder.first_free(Path("runs") / name)
+    folder = (folder or RunFolder(Path("runs") / name)).begin(settings, plan.splits, or_next=folder is None)
     with folder.locked():
-        folder.check_unused()
-        folder.begin(settings, plan.splits)
-        say(f"Run folder: {folder.path}")
         finish_run(folder, settings, decoded, plan.start)
     return folder
 
@@ -130,23 +134,26 @@ def resume(
     run: str | os.PathLike[str],
     *,
     data: DataSource | None = None,
+    images_per_pass: int | None = None,
     device: str | None = None,
     precision: str | None = None,
     threads: int | None = None,
     quiet: bool = False,
 ) -> TrainedModel:
-    """Carry a run on from its last whole epoch. `data` says where the same data is now, if it has moved."""
+    """Carry a run on from where it was last saved. `data` says where the same data is now, if it has moved."""
     folder = RunFolder(Path(run).expanduser())
     settings = folder.read_settings()
     with silenced(quiet):
         if folder.is_finished():
             say(f"{folder.path} has already finished.")
             return _trained_model(folder, device or "cpu")
+        usual_threads = settings.threads if settings.processes == processes.team().size else None
         settings = replace(
             settings,
+            images_per_pass=settings.images_per_pass if images_per_pass is None else images_per_pass,
             device=str(choose_device(device or settings.device)),
             precision=precision or settings.precision,
-            threads=choose_threads(settings.threads if threads is None else threads),
+            threads=choose_threads(usual_threads if threads is None else threads),
         )
         if data is None and Path(settings.data).is_absolute() and not Path(settings.data).exists():
             raise PlainnetError(f"The run's data is no longer at {settings.data}. Say where it is with --data.")
@@ -155,11 +162,11 @@ def resume(
             raise PlainnetError(f"{data or settings.data} is not the data that this run began on. Start a new run.")
         splits = folder.read_splits(len(dataset.images))
         with folder.locked():
-            folder.remove_partial_files()
             finish_run(folder, settings, decode(dataset, splits, settings), _start_again(folder, settings))
         return _trained_model(folder, settings.device)
 
 
+@processes.first_only
 def _start_again(folder: RunFolder, settings: Settings) -> Model | None:
     """The run's own model holds all that its checkpoint leaves out, so the starting weights may be gone by then."""
     if settings.weights is None:
@@ -181,4 +188,6 @@ def _lasting_name(weights: ModelSource) -> str:
 
 
 def _trained_model(folder: RunFolder, device: str) -> TrainedModel:
-    return TrainedModel(**vars(load(folder.model_file, device)), run=folder.path, result=folder.read_result())
+    model = processes.first_only(load)(folder.model_file)
+    model.net.to(choose_device(device))
+    return TrainedModel(**vars(model), run=folder.path, result=folder.read_result())

@@ -28,6 +28,8 @@ class Settings:
     precision: str
     threads: int
     versions: dict[str, str]
+    processes: int = 1
+    """How many the run began with. `threads` is for each."""
     scores_test: bool = True
     """False for the runs of a comparison, which are chosen among and so report on validation images."""
 
@@ -35,6 +37,8 @@ class Settings:
         vary(self.architecture, self.options)
         check_choice("precision", self.precision, PRECISIONS)
         check_seed(self.seed)
+        if not isinstance(self.images_per_pass, int) or self.images_per_pass < 1:
+            raise PlainnetError(f"images_per_pass must be a whole number of at least 1, not {self.images_per_pass}.")
         self.recipe.augmentation.check(self.preprocessing.size)
 
 

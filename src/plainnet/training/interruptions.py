@@ -1,0 +1,42 @@
+"""Let Ctrl-C and SIGTERM wait for a moment at which the run can be saved."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NoReturn
+
+_USUAL_HANDLERS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+
+
+class Interruptions:
+    def __init__(self) -> None:
+        self.pending, self._may_wait = 0, False
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        """A signal that the caller's program handles or ignores is left to it."""
+        with ExitStack() as undo:
+            for number, usual in _USUAL_HANDLERS.items():
+                if threading.current_thread() is threading.main_thread() and signal.getsignal(number) is usual:
+                    undo.callback(signal.signal, number, signal.signal(number, self._receive))
+            yield
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """The first signal is only noted in `pending`. A second one does not wait."""
+        self._may_wait = True
+        try:
+            yield
+        finally:
+            self._may_wait = False
+        if self.pending:
+            self.stop()
+
+    def stop(self) -> NoReturn:
+        raise KeyboardInterrupt if self.pending == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+
+    def _receive(self, number: int, frame: object) -> None:
+        is_first, self.pending = not self.pending, number
+        if not (self._may_wait and is_first):
+            self.stop()
