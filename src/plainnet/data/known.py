@@ -89,6 +89,13 @@ def are_wnids(classes: Sequence[str]) -> bool:
     return set(classes) <= imagenet_classes().keys()
 
 
+def wnids_for(classes: tuple[str, ...]) -> tuple[str, ...]:
+    """ImageNet's wnids, if these are its thousand classes in their order, however spelt. Otherwise the same names."""
+    names = imagenet_classes()
+    alike = sum(bare(own.partition(",")[0]) == bare(name) for own, name in zip(classes, names.values(), strict=False))
+    return tuple(names) if len(classes) == len(names) and alike > 0.9 * len(names) else classes
+
+
 def name_classes(classes: Sequence[str]) -> tuple[list[str], list[str] | None]:
     """What a model calls these classes, and their wnids if they are ImageNet's."""
     return (

@@ -4,13 +4,15 @@ import posixpath
 from pathlib import Path
 
 from plainnet.data.dataset import Listing
-from plainnet.data.layouts import cifar, folders, idx, parquet, table
+from plainnet.data.layouts import cifar, folders, idx, imagenet, parquet, table
 from plainnet.data.tree import Tree
 from plainnet.errors import PlainnetError
 
 
 def read_layout(tree: Tree, origin: Path) -> Listing:
     """Packed layouts are known by their file names, at any depth. Then come class folders, and a label table."""
+    if photos := imagenet.in_class_folders(tree, origin):
+        return folders.read(photos, origin)
     found = {
         parts[:-1]: layout
         for layout in (parquet, idx, cifar)

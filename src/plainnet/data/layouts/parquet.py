@@ -1,16 +1,26 @@
 """Hugging Face's parquet shards: a column of image files, a column of labels, and class names in the metadata."""
 
+import io
 import json
 import re
+import threading
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 from plainnet.data.dataset import SPLIT_SPELLINGS, UNSPLIT, Listing, Part, join_parts
 from plainnet.data.images import Encoded, name_of
-from plainnet.data.tree import File, content_of
+from plainnet.data.known import wnids_for
+from plainnet.data.tree import File, check_unpacked_size, stamp_of
 from plainnet.errors import PlainnetError
+from plainnet.terminal import say
 
 FILE_NAME = re.compile(r".+\.parquet")
+MOST_BYTES_HELD = 512 << 20
+_reading = threading.Lock()
 _SHARD = re.compile(r"(.+)-(\d+)-of-(\d+).*")
 
 
@@ -23,17 +33,23 @@ def read(files: dict[str, File]) -> Listing:
     if len(files) > 1:  # one shard, given by itself, is what was meant
         _check_complete(shards)
     order = sorted(shards, key=lambda name: (splits[name] != "train", splits[name], name))
-    tables = {name: _read_shard(shards[name]) for name in order}
+    stored = sum(file.stat().st_size for file in shards.values() if isinstance(file, Path))
+    tables = {name: _Shard(shards[name], held=stored <= MOST_BYTES_HELD) for name in order}
+    unlabelled = [name for name, table in tables.items() if splits[name] == "test" and set(table.labels) == {-1}]
+    if 0 < len(unlabelled) < len(tables):  # as ImageNet's are
+        say("The test shards have no labels, so they are left out.")
+        tables = {name: table for name, table in tables.items() if name not in unlabelled}
 
-    declared = {names for _, _, names in tables.values()}
+    declared = {table.classes for table in tables.values()}
     if len(declared) > 1:
         raise PlainnetError(f"The shards beside {name_of(shards[order[0]])} list different classes.")
     classes = declared.pop()
     if classes is None:  # the labels are their own names
-        values = sorted({label for _, labels, _ in tables.values() for label in labels}, key=_natural_order)
+        values = sorted({label for table in tables.values() for label in table.labels}, key=_natural_order)
         classes, index = tuple(map(str, values)), {value: label for label, value in enumerate(values)}
-        tables = {name: (images, [index[v] for v in labels], None) for name, (images, labels, _) in tables.items()}
-    return join_parts(classes, [Part(name_of(shards[name]), splits[name], *tables[name][:2]) for name in order])
+        for table in tables.values():
+            table.labels = [index[value] for value in table.labels]
+    return join_parts(classes, [Part(t.name, splits[name], t.images, t.labels) for name, t in tables.items()])
 
 
 def _natural_order(label: int | str) -> tuple[bool, int | str]:
@@ -51,26 +67,67 @@ def _check_complete(shards: dict[str, File]) -> None:
             )
 
 
-def _read_shard(file: File) -> tuple[list[Encoded], list[Any], tuple[str, ...] | None]:
-    import pyarrow
-    import pyarrow.parquet
+class _Shard:
+    """Its labels are read at once. Its images are too if it is to be `held`, and else a row group at a time."""
 
-    name = name_of(file)
-    try:
-        shard = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content_of(file)), page_checksum_verification=True)
-        schema = shard.schema_arrow
-        image_column = next((column for column in ("img", "image") if column in schema.names), None)
-        label_column = next((column for column in ("label", "fine_label") if column in schema.names), None)
-        if image_column is None or label_column is None:
-            raise ValueError(f"it needs the columns img or image, and label or fine_label, but has {schema.names}")
-        table = shard.read([image_column, label_column])
-        contents, labels = table.flatten()[f"{image_column}.bytes"].to_pylist(), table[label_column].to_pylist()
-        for row, (content, label) in enumerate(zip(contents, labels, strict=True)):
-            if not isinstance(content, bytes) or not isinstance(label, int | str):
-                raise ValueError(f"row {row} lacks an image or a label")
-        metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-        names = metadata.get("info", {}).get("features", {}).get(label_column, {}).get("names")
-        classes = tuple(map(str, names)) if names and pyarrow.types.is_integer(table[label_column].type) else None
-    except (pyarrow.ArrowException, OSError, ValueError, KeyError, AttributeError, TypeError) as error:
-        raise PlainnetError(f"{name} is damaged, or is not a table of images ({str(error).strip()}).") from error
-    return [Encoded(f"{name}, row {row}", content) for row, content in enumerate(contents)], labels, classes
+    def __init__(self, file: File, held: bool) -> None:
+        import pyarrow
+
+        self.file, self.name = file, name_of(file)
+        with self.opened() as shard:
+            schema = shard.schema_arrow
+            self.image_column = next((column for column in ("img", "image") if column in schema.names), None)
+            label_column = next((column for column in ("label", "fine_label") if column in schema.names), None)
+            if self.image_column is None or label_column is None:
+                raise ValueError(f"it needs the columns img or image, and label or fine_label, but has {schema.names}")
+            groups = [shard.metadata.row_group(index) for index in range(shard.num_row_groups)]
+            check_unpacked_size(f"A row group of {self.name}", max((g.total_byte_size for g in groups), default=0))
+            self.labels = shard.read([label_column])[0].to_pylist()
+            if len(self.labels) != sum(group.num_rows for group in groups):
+                raise ValueError("its rows do not add up")
+            for row in (row for row, label in enumerate(self.labels) if not isinstance(label, int | str)):
+                raise ValueError(f"row {row} lacks a label")
+            metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+            names = metadata.get("info", {}).get("features", {}).get(label_column, {}).get("names")
+            is_numbered = pyarrow.types.is_integer(schema.field(label_column).type)
+            self.classes = wnids_for(tuple(map(str, names))) if names and is_numbered else None
+            places = [(index, row) for index, group in enumerate(groups) for row in range(group.num_rows)]
+            stamp = "" if held or not isinstance(file, Path) else stamp_of(file)
+            contents = [self.read(shard, index) for index in range(len(groups))] if not stamp else []
+        self.images = [
+            Encoded(f"{self.name}, row {number}", partial(self._image, group, row), f"{stamp} {number}")
+            if stamp
+            else Encoded(f"{self.name}, row {number}", contents[group][row])
+            for number, (group, row) in enumerate(places)
+        ]
+
+    @contextmanager
+    def opened(self) -> Iterator[Any]:
+        import pyarrow
+        import pyarrow.parquet
+
+        try:
+            with self.file.open("rb") if isinstance(self.file, Path) else io.BytesIO(self.file.content) as stream:
+                yield pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True)
+        except PlainnetError:
+            raise
+        except (pyarrow.ArrowException, OSError, ValueError, LookupError, AttributeError, TypeError) as error:
+            raise PlainnetError(
+                f"{self.name} is damaged, or is not a table of images ({str(error).strip()})."
+            ) from error
+
+    def read(self, shard: Any, group: int) -> list[bytes]:
+        contents = shard.read_row_group(group, [self.image_column]).flatten()[f"{self.image_column}.bytes"].to_pylist()
+        if len(contents) != shard.metadata.row_group(group).num_rows or not all(isinstance(c, bytes) for c in contents):
+            raise ValueError("a row lacks an image")
+        return contents
+
+    def _image(self, group: int, row: int) -> bytes:
+        with _reading:  # threads take neighbouring rows, and would all read the same group
+            return _recent_group(self, group)[row]
+
+
+@lru_cache(maxsize=2)
+def _recent_group(shard: _Shard, group: int) -> list[bytes]:
+    with shard.opened() as file:
+        return shard.read(file, group)

@@ -1,0 +1,114 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from samples import make_images, png
+from scipy.io import savemat
+
+from plainnet import PlainnetError, read_image
+from plainnet.data.known import imagenet_classes
+from plainnet.data.layouts import parquet
+from plainnet.data.sources import read_dataset
+
+ALL = list(imagenet_classes())
+WNIDS = [ALL[970], ALL[0], ALL[65], ALL[970]]  # of validation photos 1 to 4
+STEMS = [f"ILSVRC2012_val_{number:08}" for number in range(1, 5)]
+IMAGES = make_images(12, side=8)[0]
+
+
+def put(path, content):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_photos(root):
+    for index, (stem, wnid) in enumerate(zip(STEMS, WNIDS, strict=True)):
+        put(f"{root}/val/{stem}.JPEG", png(IMAGES[index]))
+        put(f"{root}/train/{wnid}/{wnid}_{index}.JPEG", png(IMAGES[4 + index]))
+
+
+def kaggle(root):
+    rows = [f"{stem},{wnid} 85 1 499 272 {wnid} 1 2 3 4" for stem, wnid in zip(STEMS, WNIDS, strict=True)]
+    put(f"{root}/LOC_val_solution.csv", "\r\n".join(["ImageId,PredictionString", *rows[::-1]]))
+
+
+def tensorflow(root):
+    put(f"{root}/imagenet_2012_validation_synset_labels.txt", "\n".join(WNIDS) + "\n")
+
+
+def caffe(root):
+    put(f"{root}/val.txt", "".join(f"{s}.JPEG {ALL.index(wnid)}\n" for s, wnid in zip(STEMS, WNIDS, strict=True)))
+
+
+def devkit(root):
+    order, folder = ALL[::-1], f"{root}/ILSVRC2012_devkit_t12/data"
+    put(f"{folder}/ILSVRC2012_validation_ground_truth.txt", "".join(f"{order.index(wnid) + 1}\n" for wnid in WNIDS))
+    synsets = np.array(list(enumerate(order, start=1)), [("ILSVRC2012_ID", "O"), ("WNID", "O")])
+    savemat(f"{folder}/meta.mat", {"synsets": synsets[:, None]})
+
+
+def packed_devkit(root):
+    devkit("unpacked")
+    shutil.make_archive(f"{root}/ILSVRC2012_devkit_t12", "gztar", "unpacked")
+
+
+def check(data, **sizes):
+    dataset = read_dataset(data)
+    rows = dataset.splits["validation"]
+    found = {Path(dataset.names[row]).stem: dataset.classes[dataset.labels[row]] for row in rows}
+    assert found == dict(zip(STEMS, WNIDS, strict=True)) and not dataset.skipped
+    assert {name: len(rows) for name, rows in dataset.splits.items()} == sizes
+
+
+@pytest.mark.parametrize("write_labels", [kaggle, tensorflow, caffe, devkit, packed_devkit])
+def test_a_flat_validation_folder_gets_its_labels(write_labels):
+    write_photos("data")
+    write_labels("data")
+    check("data", train=4, validation=4)
+    check("data/val", validation=4)
+
+
+def test_kaggles_layout_from_any_level():
+    write_photos("data/ILSVRC/Data/CLS-LOC")
+    kaggle("data")
+    put("data/ILSVRC/Data/CLS-LOC/test/ILSVRC2012_test_00000001.JPEG", png(IMAGES[9]))
+    put(f"data/ILSVRC/Annotations/CLS-LOC/train/{ALL[0]}/{ALL[0]}_1.xml", "<annotation/>")
+    put("data/ILSVRC/ImageSets/CLS-LOC/val.txt", "".join(f"{stem} {n + 1}\n" for n, stem in enumerate(STEMS)))
+    for level in ("data", "data/ILSVRC", "data/ILSVRC/Data/CLS-LOC"):
+        check(level, train=4, validation=4)
+    check("data/ILSVRC/Data/CLS-LOC/val", validation=4)
+
+
+def test_missing_labels_are_never_guessed():
+    write_photos("data")
+    with pytest.raises(PlainnetError, match=r"00000001.JPEG has no label.*LOC_val_solution"):
+        read_dataset("data")
+    devkit("data")
+    Path("data/ILSVRC2012_devkit_t12/data/meta.mat").unlink()
+    with pytest.raises(PlainnetError, match=r"without the devkit's meta.mat"):
+        read_dataset("data")
+    put("data/imagenet_2012_validation_synset_labels.txt", "\n".join(WNIDS[:3]))
+    with pytest.raises(PlainnetError, match=r"no ImageNet class for .*00000004"):
+        read_dataset("data")
+
+
+def test_large_shards_are_read_on_demand_and_named_by_wnid(monkeypatch):
+    names = [f"{name}, a synonym" for name in imagenet_classes().values()]
+    metadata = {"huggingface": json.dumps({"info": {"features": {"label": {"names": names}}}})}
+    Path("data").mkdir()
+    for split, rows, label in (("train", slice(8), 65), ("validation", slice(8, 11), 970), ("test", slice(11, 12), -1)):
+        columns = {"image": [{"bytes": png(image)} for image in IMAGES[rows]], "label": [label] * len(IMAGES[rows])}
+        table = pyarrow.table(columns, metadata=metadata)
+        pyarrow.parquet.write_table(table, f"data/{split}-00000-of-00001.parquet", row_group_size=3)
+    held = read_dataset("data")
+    monkeypatch.setattr(parquet, "MOST_BYTES_HELD", 0)
+    monkeypatch.setattr("plainnet.data.survey._MOST_BYTES_KEPT", 0)
+    lazy = read_dataset("data", threads=2)
+    assert lazy.fingerprint() == held.fingerprint() and list(lazy.splits) == ["train", "validation"]
+    assert [lazy.classes[label] for label in lazy.labels] == [ALL[65]] * 8 + [ALL[970]] * 3
+    assert all(callable(lazy.images[row].source) for row in range(11))
+    assert all(np.array_equal(read_image(lazy.images[row]), IMAGES[row]) for row in (10, 0, 7, 3))
