@@ -44,6 +44,9 @@ def read_pytorch_file(path: Path) -> dict[str, Tensor]:
         content = content[wrapper]
     if not isinstance(content, Mapping) or not all(isinstance(value, Tensor) for value in content.values()):
         raise PlainnetError(f"{path} holds no state dict, either bare or under one of: {', '.join(_WRAPPERS)}.")
+    for key, tensor in content.items():
+        if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_complex() or tensor.is_quantized:
+            raise PlainnetError(f"In {path}, {key} is not a plain tensor of real numbers. Save the weights as float32.")
     return {str(key): tensor for key, tensor in content.items()}
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from plainnet.errors import PlainnetError
 from plainnet.nets.architectures import Architecture, Conv, Pool
 
+MOST_CLASSES = 1_000_000
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -33,8 +35,8 @@ def unroll(architecture: Architecture, classes: int) -> tuple[list[Layer], Layer
     """The feature layers, the averaging of their last map, and the classifier's layers."""
     if architecture.size < (minimum := minimum_size(architecture)):
         raise PlainnetError(f"A size of {architecture.size} is too small for this network. Its minimum is {minimum}.")
-    if classes < 1:
-        raise PlainnetError(f"A network needs at least one class, not {classes}.")
+    if not 1 <= classes <= MOST_CLASSES:
+        raise PlainnetError(f"A network needs at least one class and at most {MOST_CLASSES:,}, not {classes:,}.")
     features = list(_features(architecture))
     channels, side, _ = features[-1].shape
     side = architecture.final_side or side
