@@ -6,12 +6,12 @@
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from whole_process import measure
 
 
 def torchvision_script(folder: str, weights: str, channels_last: bool) -> None:
@@ -26,16 +26,6 @@ def torchvision_script(folder: str, weights: str, channels_last: bool) -> None:
     with torch.inference_mode():
         for batch, _ in torch.utils.data.DataLoader(images, batch_size=32, num_workers=2):
             print(net(batch.to(memory_format=layout)).softmax(1).topk(5).indices.tolist())
-
-
-def measure(name: str, *command: object) -> None:
-    started = time.perf_counter()
-    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(f"{name} failed")
-    print(f"| {name} | {time.perf_counter() - started:.1f} | {usage.ru_maxrss * 1024 / 1e6:.0f} |", flush=True)
 
 
 def main() -> None:

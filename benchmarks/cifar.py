@@ -1,0 +1,113 @@
+"""Accuracy against time on CIFAR-10: whole `plainnet train` commands, each beside the stock epoch of that moment.
+
+    python benchmarks/cifar.py DATA [--arch vgg16_cifar] [--epochs N] [--seeds 0 1 2]
+    python benchmarks/cifar.py --plot
+
+Runs are added to docs/cifar.csv, and one that is there already is not repeated. `--plot` draws docs/cifar.svg.
+"""
+
+import argparse
+import csv
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+
+import plainnet
+from plainnet.training.recipes import TUNED_FOR_KNOWN_SETS
+
+TABLE = Path(__file__).parents[1] / "docs" / "cifar.csv"
+PUBLISHED = {"92.64%: this network after 350 epochs": 92.64, "94.16%: with a larger head, after 200 epochs": 94.16}
+
+
+def stock_epoch() -> float:
+    """Seconds for 50,000 images of vgg16_cifar in PyTorch: float32, channels last, SGD, batch 128."""
+    net = plainnet.build("vgg16_cifar").to(memory_format=torch.channels_last)
+    optimiser, seconds = torch.optim.SGD(net.parameters(), 0.01, 0.9, weight_decay=5e-4), []
+    x, labels = torch.randn(128, 32, 32, 3).permute(0, 3, 1, 2), torch.randint(10, (128,))
+    for _ in range(7):
+        started = time.perf_counter()
+        torch.nn.functional.cross_entropy(net(x), labels).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds[2:]) * 50_000 / 128
+
+
+def recorded() -> list[dict[str, str]]:
+    return list(csv.DictReader(TABLE.read_text().splitlines())) if TABLE.exists() else []
+
+
+def measure(data: str, arch: str, epochs: int | None, seed: int) -> None:
+    run = {"arch": arch, "epochs": str(epochs or TUNED_FOR_KNOWN_SETS.epochs), "seed": str(seed)}
+    if any(run.items() <= row.items() for row in recorded()):
+        return
+    stock = stock_epoch()
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = [
+            "--arch",
+            arch,
+            "--seed",
+            str(seed),
+            "--out",
+            f"{scratch}/run",
+            *["--epochs", str(epochs)] * bool(epochs),
+        ]
+        started = time.perf_counter()
+        result = json.loads(
+            subprocess.check_output([sys.executable, "-m", "plainnet", "train", data, "--json", *flags])
+        )
+        seconds = time.perf_counter() - started
+    rows = [*recorded(), run | {"top1": result["top1"], "seconds": round(seconds), "stock_epoch": round(stock)}]
+    TABLE.write_text("".join(",".join(map(str, cells)) + "\n" for cells in [rows[0], *(row.values() for row in rows)]))
+
+
+def plot() -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "plainnet", "font.size": 9})
+    runs = defaultdict(lambda: defaultdict(list))
+    for row in recorded():
+        runs[row["arch"]][int(row["epochs"])].append((float(row["seconds"]) / 60, 100 * float(row["top1"])))
+    figure = Figure((7, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for index, (arch, lengths) in enumerate(runs.items()):
+        means = {epochs: tuple(map(statistics.mean, zip(*own, strict=True))) for epochs, own in sorted(lengths.items())}
+        axes.plot(*zip(*means.values(), strict=True), "o-", color=f"C{index}", label=arch)
+        for epochs, point in means.items():
+            axes.plot(*zip(*lengths[epochs], strict=True), ".", color=f"C{index}", alpha=0.4)
+            if len(lengths) > 1:
+                axes.annotate(f"{epochs} epochs", point, xytext=(7, -11), textcoords="offset points", color=f"C{index}")
+    for label, top1 in PUBLISHED.items():
+        axes.axhline(top1, color="grey", linestyle=":")
+        axes.text(0.99, top1 - 0.05, f"Published, {label}", ha="right", va="top", transform=axes.get_yaxis_transform())
+    axes.set(xlabel="Minutes for the whole command, on two CPU cores", ylabel="CIFAR-10 test accuracy, %")
+    axes.set_xlim(0, 1.12 * axes.get_xlim()[1])
+    axes.legend(frameon=False, loc="upper left")
+    figure.savefig(TABLE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", nargs="?", default="cifar10")
+    parser.add_argument("--arch", default="vgg16_cifar")
+    parser.add_argument("--epochs", type=int)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--plot", action="store_true")
+    options = parser.parse_args()
+    if options.plot:
+        plot()
+    else:
+        for seed in options.seeds:
+            measure(options.data, options.arch, options.epochs, seed)
+
+
+if __name__ == "__main__":
+    main()

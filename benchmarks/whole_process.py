@@ -1,0 +1,21 @@
+"""The wall time and the peak memory of a command, on Linux."""
+
+import os
+import subprocess
+import sys
+import time
+
+
+def seconds_and_megabytes(*command: object) -> tuple[float, float]:
+    started = time.perf_counter()
+    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"{command} failed")
+    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6
+
+
+def measure(name: str, *command: object) -> None:
+    """Print them as a row of a table."""
+    print("| {} | {:.1f} | {:.0f} |".format(name, *seconds_and_megabytes(*command)), flush=True)
