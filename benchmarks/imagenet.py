@@ -45,7 +45,7 @@ def main() -> None:
     print(f"Checking {options.files:,} files of {gigabytes(tree):.1f} GB: {time.perf_counter() - started:.0f} s")
     with tempfile.TemporaryDirectory() as scratch:
         # A narrow network, since its own memory and time do not depend on the number of images.
-        flags = f"--arch alexnet --width 0.25 --dense 256,256 --recipe paper --epochs 1 --scale {options.scale}"
+        flags = f"--arch alexnet --width 0.125 --dense 256,256 --recipe paper --epochs 1 --scale {options.scale}"
         run = RunFolder(Path(scratch, "run"))
         seconds, peak = seconds_and_megabytes(
             sys.executable, "-m", "plainnet", "train", tree, "--out", run.path, *flags.split()
@@ -57,7 +57,8 @@ def main() -> None:
 
     batches = Batches(pixels, settings.preprocessing, settings.recipe.augmentation, BATCH, seed=1)
     ours = [
-        images_a_second((settings.preprocessing.normalise(b.pixels) for b in batches.epoch(0)), 60) for _ in range(2)
+        images_a_second((settings.preprocessing.normalise(b.pixels, in_place=True) for b in batches.epoch(0)), 60)
+        for _ in range(2)
     ]
     scale = "0" if "," in options.scale else options.scale
     peer = [options.peer, Path(__file__).with_name("usual_loader.py"), tree / "train", str(BATCH), scale]

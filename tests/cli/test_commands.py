@@ -193,3 +193,9 @@ def test_a_stopped_process_resumes_to_the_same_file(command, trained, photos, st
     assert process.returncode != 0 and "Traceback" not in rest and ("plainnet resume run" in rest) == (stop == "SIGINT")
     assert command("resume", "run")[0] == 0
     assert Path("run/model.safetensors").read_bytes() == (trained.run / "model.safetensors").read_bytes()
+
+
+def test_export_writes_a_checked_graph(command, trained):
+    code, out, _ = command("export", trained.run, "net.onnx", "--json")
+    assert code == 0 and json.loads(out)["relative_error"] < 1e-4 and Path("net.onnx").stat().st_size > 30e6
+    assert command("export", trained.run, "net.pth")[0] == 2

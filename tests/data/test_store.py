@@ -9,7 +9,7 @@ import plainnet
 from plainnet.data import store
 from plainnet.data.sources import read_dataset
 
-ROWS = np.array([41, 3, 17, 59, 0])
+ROWS = np.random.default_rng(0).permutation(60)[:35]
 
 
 @pytest.fixture

@@ -80,9 +80,9 @@ def colour_offsets(covariance: np.ndarray, alphas: np.ndarray) -> np.ndarray:
 
 
 def add_colours(pixels: Tensor, offsets: np.ndarray) -> Tensor:
-    """Add (images, 3) to every pixel. The offsets are laid out along a row, so that the sum runs on long vectors."""
+    """Add (images, 3) to every pixel, in place. The offsets are laid out along a row, to make long vectors."""
     along_a_row = send(np.tile(offsets, pixels.shape[2]).astype(np.float32), pixels.device)
-    return pixels.float().flatten(2).add_(along_a_row[:, None]).view(pixels.shape)
+    return pixels.flatten(2).add_(along_a_row[:, None]).view(pixels.shape)
 
 
 def jitter(pixels: Tensor, changes: np.ndarray, preprocessing: Preprocessing) -> Tensor:

@@ -14,6 +14,8 @@ from plainnet import processes
 from plainnet.data.augmentation import Augmentation, add_colours, colour_offsets, cut_out, jitter, mirror, shift
 from plainnet.data.crops import Window, Windows, crops, find_window, resampled, stack
 from plainnet.data.preprocessing import Preprocessing, centre, colour_moments
+from plainnet.data.store import Stored
+from plainnet.engine.cpu.memory import Workspace
 from plainnet.parallel import in_parallel, one_ahead
 from plainnet.runtime import send
 
@@ -24,7 +26,7 @@ class Batch(NamedTuple):
     """This process's share of a batch."""
 
     pixels: Tensor
-    """(images, size, size, 3) in 0..255, on the device."""
+    """float32 (images, size, size, 3) in 0..255, on the device. They are the caller's to overwrite."""
     rows: Tensor
     whole: int
     """How many images all the processes have."""
@@ -66,6 +68,8 @@ class Batches:
         steps, threads, resident = range(first_step, len(self)), torch.get_num_threads(), self._resident
 
         def read(step: int) -> tuple[_Draws, Windows | None]:
+            if isinstance(self.pixels, Stored) and step + 1 < len(batches):
+                self.pixels.expect(batches[step + 1][processes.share(len(batches[step + 1]))])
             draws = _draw(batches[step], mirrored, np.random.default_rng([self.seed, 3, epoch, step]))
             return draws, self._read(draws, threads) if resident is None else None
 
@@ -76,6 +80,11 @@ class Batches:
             elif windows is not None:
                 pixels = crops(windows, self.preprocessing.size, self.device)
             yield Batch(self._augment(pixels, draws), torch.from_numpy(draws.rows), len(batches[step]))
+
+    @cached_property
+    def _workspace(self) -> Workspace:
+        """The page faults of a fresh batch would cost more than all the work on it."""
+        return Workspace()
 
     @cached_property
     def _scales(self) -> tuple[int, int] | None:
@@ -115,6 +124,7 @@ class Batches:
             )
         else:
             pixels = mirror(pixels, draws.mirrored)
+        pixels = self._workspace.empty(*pixels.shape).copy_(pixels) if pixels.is_cpu else pixels.float()
         if changes.colour_noise:
             pixels = add_colours(
                 pixels, 255 * colour_offsets(self._colour_covariance, changes.colour_noise * draws.alphas)

@@ -94,11 +94,11 @@ class Preprocessing:
         """The views of several images: uint8 (images, size, size, 3)."""
         return torch.from_numpy(np.stack([self.view(image) for image in images]))
 
-    def normalise(self, pixels: Tensor) -> Tensor:
+    def normalise(self, pixels: Tensor, in_place: bool = False) -> Tensor:
         """(images, height, width, 3) in 0..255 to float32 (images, 3, height, width), channels last in memory."""
         along_a_row = np.tile(np.array([self.mean, self.std], np.float32), pixels.shape[2])  # for long vectors
         mean, std = send(along_a_row * 255, pixels.device)
-        rows = pixels.to(torch.float32, copy=True, memory_format=torch.contiguous_format).flatten(2)
+        rows = pixels.to(torch.float32, copy=not in_place, memory_format=torch.contiguous_format).flatten(2)
         return rows.sub_(mean).div_(std).view(pixels.shape).permute(0, 3, 1, 2)
 
     def fitted_to(self, images: Sequence[np.ndarray], standardise: bool = True) -> Self:

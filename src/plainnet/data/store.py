@@ -5,6 +5,7 @@ appears whole, so a stopped build goes on where it was, and changed data cannot 
 """
 
 import hashlib
+import os
 import shutil
 import time
 from collections.abc import Callable, Sequence
@@ -36,11 +37,12 @@ class Decoder(NamedTuple):
 
 
 def keep(dataset: Dataset, rows: np.ndarray, pool: np.ndarray, decoder: Decoder, threads: int) -> Sequence[np.ndarray]:
-    """The images of `rows`. Files hold all of `pool`, which is sorted, so that other seeds can use them too."""
+    """The images of `rows`. If they are most of the sorted `pool`, files hold all of that, for other seeds to use."""
     if len(rows) * decoder.bytes_per_image <= MOST_BYTES_IN_MEMORY:
         with progress("Decoding images", len(rows)) as advance:
             images = in_parallel(decoder.decode, dataset.select(rows), threads)
             return [np.ascontiguousarray(image) for image in counted(images, advance)]
+    pool = pool if len(pool) <= 2 * len(rows) else np.sort(rows)
     folder = cache_folder() / "stores" / _hash(decoder.name.encode())
     parts = np.split(pool, range(_IMAGES_PER_FILE, len(pool), _IMAGES_PER_FILE))
     files = [_File(folder / _hash(dataset.digests[part].tobytes()), dataset.select(part)) for part in parts]
@@ -51,7 +53,7 @@ def keep(dataset: Dataset, rows: np.ndarray, pool: np.ndarray, decoder: Decoder,
             f"Cannot keep the decoded images in {folder}: {error.strerror}. The rest are decoded each time that they "
             "are used, which is slower. Make room, or set PLAINNET_CACHE to another folder."
         )
-    return _Stored(files, np.searchsorted(pool, rows), decoder.decode)
+    return Stored(files, np.searchsorted(pool, rows), decoder.decode)
 
 
 def _hash(content: bytes) -> str:
@@ -81,6 +83,12 @@ class _File:
                 shapes.append(image.shape[:2])
             file.write(np.array(shapes, "<u4").data)
 
+    def expect(self, index: int) -> None:
+        if self.shapes is not None:
+            with suppress(OSError), self.path.open("rb", buffering=0) as file:
+                start, end = self.starts[index : index + 2].tolist()
+                os.posix_fadvise(file.fileno(), start, end - start, os.POSIX_FADV_WILLNEED)
+
     def read(self, index: int) -> np.ndarray | None:
         """Read and not mapped: the system caches what it has room for, and a deleted file does no harm."""
         if self.shapes is not None:
@@ -109,10 +117,7 @@ def _build(folder: Path, files: list[_File], decoder: Decoder, threads: int) -> 
                 with holding(file.path, wait) as is_free:
                     if is_free and not file.is_there():
                         _write(file, decoder, threads)
-                if wait:
-                    file.is_there()
-                else:
-                    advance(len(file.samples))
+                advance(0 if wait else len(file.samples))
 
 
 def _write(file: _File, decoder: Decoder, threads: int) -> None:
@@ -133,12 +138,17 @@ def _remove_stale(folder: Path, wanted: set[str]) -> None:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-class _Stored(Sequence[np.ndarray]):
+class Stored(Sequence[np.ndarray]):
     def __init__(self, files: list[_File], places: np.ndarray, decode: Callable[[Sample], np.ndarray]) -> None:
         self.files, self.places, self.decode = files, places, decode
 
     def __len__(self) -> int:
         return len(self.places)
+
+    def expect(self, rows: np.ndarray) -> None:
+        """Have the system fetch these images meanwhile, where it can."""
+        for place in self.places[rows].tolist() if hasattr(os, "posix_fadvise") else ():
+            self.files[place // _IMAGES_PER_FILE].expect(place % _IMAGES_PER_FILE)
 
     def __getitem__(self, row: Any) -> Any:
         number, index = divmod(int(self.places[row]), _IMAGES_PER_FILE)

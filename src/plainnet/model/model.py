@@ -178,13 +178,13 @@ class Model(Description):
         precision: str,
         threads: int | None,
     ) -> Iterator[tuple[list[Named], Any]]:
-        quick = accelerate(module, precision)
+        quick, count = accelerate(module, precision), choose_threads(threads)
 
         def work(pixels: Tensor) -> Any:
-            with self.inference(precision, threads):  # left again before the caller's code runs
+            with self.inference(precision, count):  # left again before the caller's code runs
                 return finish(quick(self.inputs(pixels)))
 
-        return map_batches(work, images, self.preprocessing, choose_threads(threads))
+        return map_batches(work, images, self.preprocessing, count)
 
     def _guess(self, index: int, probability: float) -> Guess:
         guess = Guess(label=self.classes[index], index=index, probability=probability)

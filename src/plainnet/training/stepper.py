@@ -74,7 +74,7 @@ class Stepper:
             with (
                 quick.no_sync() if isinstance(quick, DistributedDataParallel) and index < passes - 1 else nullcontext()
             ):
-                logits = quick(self.model.inputs(some))
+                logits = quick(self.model.preprocessing.normalise(some, in_place=True))
                 loss = self.loss(logits, own, self.settings.recipe.label_smoothing)
                 weight = len(own) * processes.team().size / whole  # the processes' gradients are averaged
                 self.scaler.scale(loss * weight).backward()
