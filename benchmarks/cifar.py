@@ -84,12 +84,14 @@ def plot() -> None:
         for epochs, point in means.items():
             axes.plot(*zip(*lengths[epochs], strict=True), ".", color=f"C{index}", alpha=0.4)
             if len(lengths) > 1:
-                axes.annotate(f"{epochs} epochs", point, xytext=(7, -11), textcoords="offset points", color=f"C{index}")
+                axes.annotate(f"{epochs} epochs", point, xytext=(9, -2), textcoords="offset points", color=f"C{index}")
     for label, top1 in PUBLISHED.items():
         axes.axhline(top1, color="grey", linestyle=":")
-        axes.text(0.99, top1 - 0.05, f"Published, {label}", ha="right", va="top", transform=axes.get_yaxis_transform())
+        x, side = (0.99, "right") if top1 < 93 else (0.01, "left")  # clear of the curve
+        axes.text(x, top1 + 0.03, f"Published, {label}", ha=side, va="bottom", transform=axes.get_yaxis_transform())
     axes.set(xlabel="Minutes for the whole command, on two CPU cores", ylabel="CIFAR-10 test accuracy, %")
     axes.set_xlim(0, 1.12 * axes.get_xlim()[1])
+    axes.set_ylim(bottom=axes.get_ylim()[0] - 0.1)
     axes.legend(frameon=False, loc="upper left")
     figure.savefig(TABLE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
 

@@ -38,9 +38,7 @@ class Preprocessing:
     def __post_init__(self) -> None:
         numbers = [*self.mean, *self.std]
         if not (len(self.mean) == len(self.std) == 3 and (np.abs(numbers) < 1e6).all() and min(self.std) > 1e-6):
-            raise PlainnetError(
-                "mean and std must be three finite numbers each, and std positive: from 1e-6 to 1e6."
-            )
+            raise PlainnetError("mean and std must be three finite numbers each, and std positive: from 1e-6 to 1e6.")
         if self.scales is not None and not self.size <= self.scales[0] <= self.scales[1] <= LARGEST_SCALE:
             raise PlainnetError(f"scale must run upwards, from at least {self.size} to at most {LARGEST_SCALE}.")
         if not all(-np.inf < black < white < np.inf for black, white in self.levels.values()):
