@@ -8,16 +8,14 @@ Runs are added to docs/cifar.csv, and one that is there already is not repeated.
 
 import argparse
 import csv
-import json
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
 
 import torch
+from whole_process import timed_training
 
 import plainnet
 from plainnet.training.recipes import TUNED_FOR_KNOWN_SETS
@@ -50,20 +48,8 @@ def measure(data: str, arch: str, epochs: int | None, seed: int) -> None:
         return
     stock = stock_epoch()
     with tempfile.TemporaryDirectory() as scratch:
-        flags = [
-            "--arch",
-            arch,
-            "--seed",
-            str(seed),
-            "--out",
-            f"{scratch}/run",
-            *["--epochs", str(epochs)] * bool(epochs),
-        ]
-        started = time.perf_counter()
-        result = json.loads(
-            subprocess.check_output([sys.executable, "-m", "plainnet", "train", data, "--json", *flags])
-        )
-        seconds = time.perf_counter() - started
+        flags = ["--epochs", epochs] if epochs else []
+        result, seconds = timed_training(data, "--arch", arch, "--seed", seed, "--out", f"{scratch}/run", *flags)
     rows = [*recorded(), run | {"top1": result["top1"], "seconds": round(seconds), "stock_epoch": round(stock)}]
     TABLE.write_text("".join(",".join(map(str, cells)) + "\n" for cells in [rows[0], *(row.values() for row in rows)]))
 

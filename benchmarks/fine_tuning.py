@@ -7,16 +7,13 @@
 """
 
 import argparse
-import json
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from scipy.ndimage import gaussian_filter
+from whole_process import timed_training
 
 
 def make_textures(folder: Path) -> Path:
@@ -40,11 +37,9 @@ def main() -> None:
     for seed in range(options.seeds):
         with tempfile.TemporaryDirectory() as scratch:
             data = make_textures(Path(scratch, "textures")) if options.data == "textures" else options.data
-            command = ["plainnet", "train", data, "--seed", str(seed), "--out", Path(scratch, "run"), "--json", *flags]
-            started = time.perf_counter()
-            result = json.loads(subprocess.check_output([sys.executable, "-m", *command]))
+            result, seconds = timed_training(data, "--seed", seed, "--out", Path(scratch, "run"), *flags)
             figures = "{images} | {top1:.1%} | {balanced_top1:.1%}".format_map(result)
-            print(f"| {seed} | {figures} | {time.perf_counter() - started:.0f} |", flush=True)
+            print(f"| {seed} | {figures} | {seconds:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,11 +8,8 @@ The usual script's loader needs torchvision; without it, that script gets synthe
 
 import argparse
 import itertools
-import json
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib.util import find_spec
@@ -21,6 +18,7 @@ from pathlib import Path
 import torch
 from generated_photos import make_tree
 from usual_loader import images_a_second, usual_loader
+from whole_process import timed_training
 
 import plainnet
 from plainnet.data.sources import read_dataset
@@ -46,14 +44,11 @@ def errors(options: argparse.Namespace, scratch: Path) -> None:
 
 
 def train_cifar(options: argparse.Namespace, run: Path, seed: int, *launcher: str) -> None:
-    flags = ["--arch", "vgg16_cifar", "--seed", seed, "--device", options.device, "--out", run, "--json"]
+    flags = ["--arch", "vgg16_cifar", "--seed", seed, "--device", options.device, "--out", run]
     flags += ["--epochs", 1, "--width", 0.125] * options.tiny
-    started = time.perf_counter()
-    printed = subprocess.check_output(
-        [sys.executable, *launcher, "-m", "plainnet", "train", options.data, *map(str, flags)]
-    )
-    seconds, epochs = time.perf_counter() - started, [row.seconds for row in RunFolder(run).read_history()]
-    print(f"{run.name}: {json.loads(printed)['top1']:.2%}. Command {seconds:.1f} s, epochs {sum(epochs):.1f} s", end="")
+    result, seconds = timed_training(options.data, *flags, launcher=launcher)
+    epochs = [row.seconds for row in RunFolder(run).read_history()]
+    print(f"{run.name}: {result['top1']:.2%}. Command {seconds:.1f} s, epochs {sum(epochs):.1f} s", end="")
     print(f", or {len(epochs) * epochs[-1]:.1f} s at the last one's pace")
 
 

@@ -1,5 +1,6 @@
-"""The wall time and the peak memory of a command, on Linux."""
+"""The wall time and the peak memory of a command. The memory needs Linux."""
 
+import json
 import os
 import subprocess
 import sys
@@ -14,6 +15,14 @@ def seconds_and_megabytes(*command: object) -> tuple[float, float]:
     if process.returncode:
         sys.exit(f"{command} failed")
     return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6
+
+
+def timed_training(data: object, *flags: object, launcher: tuple[str, ...] = ()) -> tuple[dict, float]:
+    """The result of `plainnet train`, and the seconds that the whole command took."""
+    command = [sys.executable, *launcher, "-m", "plainnet", "train", data, "--json", *flags]
+    started = time.perf_counter()
+    printed = subprocess.check_output(list(map(str, command)))
+    return json.loads(printed), time.perf_counter() - started
 
 
 def measure(name: str, *command: object) -> None:

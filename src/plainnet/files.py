@@ -36,6 +36,14 @@ def replacing(path: Path) -> Iterator[Path]:
         raise PlainnetError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
+def remove(path: Path) -> None:
+    """A file, or a folder with all that it holds."""
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+
+
 def write_file(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content)

@@ -32,14 +32,14 @@ def choose_device(name: str) -> torch.device:
 
 def choose_threads(threads: int | None) -> int:
     """By default PyTorch's count, held to the cores that affinity and any quota allow. Processes split them."""
-    if threads is not None and not 1 <= threads <= MOST_THREADS:
-        raise PlainnetError(f"threads must be between 1 and {MOST_THREADS}, not {threads}.")
     if threads is not None:
+        if not 1 <= threads <= MOST_THREADS:
+            raise PlainnetError(f"threads must be between 1 and {MOST_THREADS}, not {threads}.")
         return threads
     cores, sharing = int(joblib.cpu_count()), processes.team().on_this_machine
-    return (
-        max(1, cores // sharing) if sharing > 1 else min(torch.get_num_threads(), cores)
-    )  # torchrun sets PyTorch's to 1
+    if sharing > 1:  # torchrun sets PyTorch's count to 1
+        return max(1, cores // sharing)
+    return min(torch.get_num_threads(), cores)
 
 
 def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:

@@ -89,6 +89,7 @@ def are_wnids(classes: Sequence[str]) -> bool:
     return set(classes) <= imagenet_classes().keys()
 
 
+@cache  # each of ImageNet's hundreds of shards lists the same names
 def wnids_for(classes: tuple[str, ...]) -> tuple[str, ...]:
     """ImageNet's wnids, if these are its thousand classes in their order, however spelt. Otherwise the same names."""
     names = imagenet_classes()

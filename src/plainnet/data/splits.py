@@ -57,8 +57,8 @@ def fewer(dataset: Dataset, rows: np.ndarray, count: int, seed: int) -> np.ndarr
     if not isinstance(count, int) or not np.count_nonzero(counts) <= count <= len(rows):
         limits = f"from {np.count_nonzero(counts):,} (one for each class) to {len(rows):,}"
         raise PlainnetError(f"train_images must be {limits}, not {count}.")
-    order = np.lexsort((np.random.default_rng([seed, 4]).permutation(len(rows)), labels))
-    share_of_class = (np.arange(len(rows)) - (np.cumsum(counts) - counts)[labels[order]]) / counts[labels[order]]
+    order, rank_in_class = _by_class(labels, np.random.default_rng([seed, 4]).permutation(len(rows)))
+    share_of_class = rank_in_class / counts[labels[order]]
     return rows[np.sort(order[np.argsort(share_of_class, kind="stable")[:count]])]
 
 
@@ -130,9 +130,14 @@ def _choose_images(labels: np.ndarray, share: float, draw: np.ndarray, barred: n
     by_remainder = np.argsort(quotas - counts * share, kind="stable")
     quotas[by_remainder[(quotas < spare)[by_remainder]][:short]] += 1
 
-    order = np.lexsort((draw, barred, labels))  # by class, shuffled within each
-    rank_in_class = np.arange(len(order)) - (np.cumsum(counts) - counts)[labels[order]]
+    order, rank_in_class = _by_class(labels, draw, barred)
     return (rank_in_class < quotas[labels[order]])[np.argsort(order)]
+
+
+def _by_class(labels: np.ndarray, *keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The order by class and then by the keys, the last one first; and the rank in its class of each in that order."""
+    order, counts = np.lexsort((*keys, labels)), np.bincount(labels)
+    return order, np.arange(len(order)) - (np.cumsum(counts) - counts)[labels[order]]
 
 
 def _choose_groups(labels: np.ndarray, owners: np.ndarray, share: float, candidates: np.ndarray) -> np.ndarray:

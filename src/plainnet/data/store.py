@@ -18,7 +18,7 @@ import numpy as np
 from plainnet.cache import cache_folder, holding
 from plainnet.data.dataset import Dataset, Sample
 from plainnet.errors import PlainnetError
-from plainnet.files import replacing
+from plainnet.files import remove, replacing
 from plainnet.parallel import in_parallel
 from plainnet.terminal import counted, progress, say, warn
 
@@ -135,7 +135,7 @@ def _remove_stale(folder: Path, wanted: set[str]) -> None:
     for path in folder.iterdir():
         with suppress(OSError):
             if path.stem not in wanted and time.time() - path.stat().st_mtime > _SECONDS_UNTIL_STALE:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                remove(path)
 
 
 class Stored(Sequence[np.ndarray]):

@@ -4,7 +4,6 @@ import csv
 import io
 import itertools
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, fields
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from plainnet.data.known import RUN_MARKER
 from plainnet.errors import PlainnetError
-from plainnet.files import PARTIAL_SUFFIX, check_new_or_empty, scratch_folder, write_file
+from plainnet.files import PARTIAL_SUFFIX, check_new_or_empty, remove, scratch_folder, write_file
 from plainnet.model import Model
 from plainnet.model.file import MODEL_FILE, Record, dump_record, parse_record, read_safetensors, write_tensors
 from plainnet.processes import first_only
@@ -79,7 +78,7 @@ class RunFolder:
         try:
             held.enter_context(filelock.FileLock(self.path / _LOCK).acquire(blocking=False))
             for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+                remove(leftover)
         except filelock.Timeout:
             raise PlainnetError(f"Another command is training in {self.path}. Wait for it, or stop it.") from None
         except OSError as error:

@@ -137,18 +137,17 @@ class Trainer:
         return factor(steps - 1)
 
     def _outputs(
-        self, module: Callable[[Tensor], Tensor], images: Labelled, rows: Tensor, advance: Advance
+        self, module: Callable[[Tensor], Tensor], view: Callable[[int], np.ndarray], rows: Tensor, advance: Advance
     ) -> Iterator[Tensor]:
-        """For the central views of these images, a batch at a time."""
-        preprocessing = self.settings.preprocessing
+        """For the views of these rows, a batch at a time."""
+        size = self.settings.preprocessing.size
 
         def run(some: Tensor) -> Tensor:
-            views = [images.pixels[row] for row in some.tolist()]  # a validation image is its own view already
-            pixels = preprocessing.pixels(views) if images is self.train else torch.from_numpy(np.stack(views))
+            pixels = torch.from_numpy(np.stack([view(row) for row in some.tolist()]))
             with self.model.inference("exact", self.settings.threads):
                 return module(self.model.inputs(pixels)).cpu()
 
-        for outputs in processes.in_turns(run, rows.split(images_per_batch(preprocessing.size, preprocessing.size))):
+        for outputs in processes.in_turns(run, rows.split(images_per_batch(size, size))):
             yield outputs
             advance(len(outputs))
 
@@ -160,7 +159,11 @@ class Trainer:
         last = list(net.layer_paths)[-2]
         taps = accelerate(Taps(net, [last]), self.settings.precision)
         features, done = torch.empty(len(rows), net.head().in_features, device=self.device), 0
-        for outputs in self._outputs(lambda x: taps(x)[last].flatten(1), self.train, rows, advance):
+
+        def central_view(row: int) -> np.ndarray:
+            return self.settings.preprocessing.view(self.train.pixels[row])
+
+        for outputs in self._outputs(lambda x: taps(x)[last].flatten(1), central_view, rows, advance):
             features[done : (done := done + len(outputs))] = outputs
         labels = self.train.labels[rows].to(self.device)
         fit_head(net.head(), features, lambda logits: self.loss(logits, labels), penalty)
@@ -173,9 +176,8 @@ class Trainer:
     def _validate(self, advance: Advance = lambda _: None) -> tuple[float | None, float | None]:
         if not len(labels := self.validation.labels):
             return None, None
-        parts = self._outputs(
-            accelerate(self.model.net), self.validation, torch.arange(len(labels)), lambda _: advance(0)
-        )
+        stored_view, rows = self.validation.pixels.__getitem__, torch.arange(len(labels))
+        parts = self._outputs(accelerate(self.model.net), stored_view, rows, lambda _: advance(0))
         self.validation_logits = logits = checked_logits(torch.cat(list(parts)))
         loss = self.loss(logits.to(self.device), labels.to(self.device))
         return float(loss), int((logits.argmax(1) == labels).sum()) / len(labels)

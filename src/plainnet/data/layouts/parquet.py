@@ -85,8 +85,9 @@ class _Shard:
             self.labels = shard.read([label_column])[0].to_pylist()
             if len(self.labels) != sum(group.num_rows for group in groups):
                 raise ValueError("its rows do not add up")
-            for row in (row for row, label in enumerate(self.labels) if not isinstance(label, int | str)):
-                raise ValueError(f"row {row} lacks a label")
+            for row, label in enumerate(self.labels):
+                if not isinstance(label, int | str):
+                    raise ValueError(f"row {row} lacks a label")
             metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
             names = metadata.get("info", {}).get("features", {}).get(label_column, {}).get("names")
             is_numbered = pyarrow.types.is_integer(schema.field(label_column).type)
