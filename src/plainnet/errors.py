@@ -20,6 +20,17 @@ class UnreadableImageError(PlainnetError):
         return f"Cannot read the image {self.name}: {self.reason}."
 
 
+class WriteError(PlainnetError):
+    """The disk is full, or the place is read-only."""
+
+    def __init__(self, path: object, strerror: str) -> None:
+        super().__init__(path, strerror)
+        self.path, self.strerror = path, strerror
+
+    def __str__(self) -> str:
+        return f"Cannot write {self.path}: {self.strerror}."
+
+
 class UnknownLevelsError(PlainnetError):
     """An image has more than 8 bits, and no rule says which of its values is white."""
 

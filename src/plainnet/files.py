@@ -3,11 +3,11 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from plainnet.errors import PlainnetError
+from plainnet.errors import PlainnetError, WriteError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -33,7 +33,7 @@ def replacing(path: Path) -> Iterator[Path]:
                 os.fsync(written.fileno())
             partial.replace(path)
     except OSError as error:
-        raise PlainnetError(f"Cannot write {path}: {error.strerror or error}.") from error
+        raise WriteError(path, error.strerror or str(error)) from error
 
 
 def remove(path: Path) -> None:
@@ -59,6 +59,7 @@ def output_path(path: str | os.PathLike[str], suffix: str, flag: str) -> Path:
     return path
 
 
-def check_new_or_empty(folder: Path, besides: str | None = None) -> None:
-    if folder.exists() and (not folder.is_dir() or any(file.name != besides for file in folder.iterdir())):
+def check_new_or_empty(folder: Path, besides: Sequence[str] = ()) -> None:
+    """Files that match a pattern in `besides` do not count."""
+    if folder.exists() and not (folder.is_dir() and all(any(map(file.match, besides)) for file in folder.iterdir())):
         raise PlainnetError(f"{folder} already exists and is not an empty folder. Choose another --out.")

@@ -38,6 +38,10 @@ def abridged(names: Sequence[str]) -> str:
     return ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
 
 
+def so_many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def silenced(quiet: bool) -> AbstractContextManager[None]:
     return _switched_on(_quiet, quiet)
 

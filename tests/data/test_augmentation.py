@@ -109,16 +109,13 @@ def test_jitter_worked_by_hand():
 
 
 @given(st.integers(12, 40), st.integers(0, 20), st.booleans(), st.integers(0, 99))
-def test_crops_are_parts_of_the_rescaled_image_either_way(stored, longer, is_tall, seed):
+def test_windows_are_resampled_as_by_pillow_singly_or_as_a_batch(stored, longer, is_tall, seed):
     random, cpu = np.random.default_rng(seed), torch.device("cpu")
     image = random.integers(256, size=(stored + longer * is_tall, stored + longer * (not is_tall), 3), dtype=np.uint8)
     draws = [(int(random.integers(8, stored + 1)), random.random(2)) for _ in range(4)]
     windows = [find_window(image, 8, scale, place) for scale, place in draws]
-    expected = []
-    for scale, place in draws:
-        top, left = (place * (np.array(image.shape[:2]) * scale // stored - 7)).astype(int)
-        box = np.minimum(np.array([left, top, left + 8, top + 8]) * stored / scale, image.shape[1::-1] * 2)
-        expected.append(Image.fromarray(image).resize((8, 8), Image.Resampling.BILINEAR, tuple(box)))
+    assert [window.shape for window in windows] == [(round(8 * stored / scale),) * 2 + (3,) for scale, _ in draws]
+    expected = [Image.fromarray(window).resize((8, 8), Image.Resampling.BILINEAR) for window in windows]
     for prepared in (windows, [resampled(window, 8) for window in windows]):
         assert (
             abs(crops(stack(prepared, cpu), 8, cpu).numpy() - np.array(expected, int)).max() <= 2

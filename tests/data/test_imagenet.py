@@ -112,3 +112,12 @@ def test_large_shards_are_read_on_demand_and_named_by_wnid(monkeypatch):
     assert [lazy.classes[label] for label in lazy.labels] == [ALL[65]] * 8 + [ALL[970]] * 3
     assert all(callable(lazy.images[row].source) for row in range(11))
     assert all(np.array_equal(read_image(lazy.images[row]), IMAGES[row]) for row in (10, 0, 7, 3))
+
+
+@pytest.mark.parametrize("held", [0, parquet.MOST_BYTES_HELD])
+def test_a_row_without_an_image_is_named_in_shards_of_any_size(monkeypatch, held):
+    monkeypatch.setattr(parquet, "MOST_BYTES_HELD", held)
+    images = [{"bytes": None if row == 7 else png(image)} for row, image in enumerate(IMAGES)]
+    pyarrow.parquet.write_table(pyarrow.table({"image": images, "label": [0, 1] * 6}), "a.parquet", row_group_size=3)
+    with pytest.raises(PlainnetError, match="row 7 lacks an image"):
+        read_dataset("a.parquet")

@@ -50,7 +50,7 @@ def test_copies_of_given_test_images_are_reported_and_not_trained_on(capsys):
     dataset = dataset_of([20, 20], "train", extra=[Part("", "test", np.array([3, 99])[:, None, None], [0, 1])])
     splits = make_splits(dataset, 0)
     assert splits["test"].tolist() == [40, 41] and 3 not in np.concatenate([*splits.values()])
-    assert "1 duplicates of test images" in capsys.readouterr().err
+    assert "1 duplicate of test images" in capsys.readouterr().err
     assert [rows.tolist() for rows in dataset.duplicates()] == [[3, 40]]
 
 

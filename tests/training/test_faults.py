@@ -103,3 +103,13 @@ def test_a_run_can_be_resumed_as_soon_as_its_folder_appears(photos, unbroken):
             time.sleep(0.0005)
         job.kill()
     assert not Path("run/result.json").exists() and resumed("run") == unbroken
+
+
+def test_an_empty_folder_is_still_free_after_a_kill_in_the_middle_of_the_plan(photos, unbroken):
+    Path("run").mkdir()
+    Path("run/splits.json").write_text("the user's own")
+    with pytest.raises(PlainnetError, match="not an empty folder"):
+        train(photos, out="run")
+    Path("run/.lock").touch()
+    Path("run/.1234.partial").mkdir()
+    assert (train(photos, out="run").run / "model.safetensors").read_bytes() == unbroken

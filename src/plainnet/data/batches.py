@@ -12,7 +12,7 @@ from torch import Tensor
 
 from plainnet import processes
 from plainnet.data.augmentation import Augmentation, add_colours, colour_offsets, cut_out, jitter, mirror, shift
-from plainnet.data.crops import Window, Windows, crops, find_window, resampled, stack
+from plainnet.data.crops import Windows, crops, find_window, resampled, stack
 from plainnet.data.preprocessing import Preprocessing, centre, colour_moments
 from plainnet.data.store import Stored
 from plainnet.engine.cpu.memory import Workspace
@@ -105,10 +105,10 @@ class Batches:
     def _read(self, draws: _Draws, threads: int) -> Windows:
         size = self.preprocessing.size
 
-        def window(index: int) -> Window:
+        def window(index: int) -> np.ndarray:
             image = self.pixels[draws.rows[index]]
             if self._scales is None:
-                return Window(image, 0, 0, size)
+                return image
             if self.augmentation.crop_from == "central square":
                 image = centre(image, min(image.shape[:2]))
             found = find_window(image, size, int(_between(*self._scales, draws.scales[index])), draws.places[index])

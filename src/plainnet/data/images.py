@@ -77,6 +77,8 @@ def decode(source: ImageSource, scale: int | None = None) -> Image.Image | DeepI
         return _from_array(source)
     if not isinstance(source, str | os.PathLike | Encoded | Image.Image):
         raise PlainnetError(f"An image must be a path, a PIL image or a NumPy array, not a {type(source).__name__}.")
+    if isinstance(source, Encoded):  # damage to the file around it is an error, and no reason to skip one image
+        source = Encoded(source.name, source.content)
     with _naming_failures(source), _pillows_settings:
         if isinstance(source, Image.Image):
             return _from_pillow(ImageOps.exif_transpose(source))

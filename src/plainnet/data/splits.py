@@ -6,7 +6,7 @@ import numpy as np
 
 from plainnet.data.dataset import UNSPLIT, Dataset
 from plainnet.errors import PlainnetError
-from plainnet.terminal import warn
+from plainnet.terminal import so_many, warn
 
 TEST_SHARE = 0.2
 HELD_OUT = ("test", "validation")
@@ -82,7 +82,7 @@ def _keep_apart(dataset: Dataset, splits: dict[str, np.ndarray], held: str) -> N
         is_copy = _copies(dataset, splits[name], splits[held])
         if is_copy.any():
             first = dataset.names[splits[name][is_copy][0]]
-            warn(f"Left out of {name}: {is_copy.sum():,} duplicates of {held} images, such as {first}.")
+            warn(f"Left out of {name}: {so_many(is_copy.sum(), 'duplicate')} of {held} images, such as {first}.")
         splits[name] = splits[name][~is_copy]
     if (untaught := np.setdiff1d(dataset.labels[splits[held]], dataset.labels[splits["train"]])).size:
         raise PlainnetError(
@@ -91,7 +91,7 @@ def _keep_apart(dataset: Dataset, splits: dict[str, np.ndarray], held: str) -> N
         )
     if shared := groups_in_both(dataset, splits["train"], splits[held]):
         warn(
-            f"The data puts {len(shared):,} groups, such as {shared[0]!r}, in both train and {held}, which flatters "
+            f"The data puts {so_many(len(shared), 'group')}, such as {shared[0]!r}, in both train and {held}, which flatters "
             "the score. Without the split column, groups are kept whole."
         )
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from plainnet.cache import cache_folder, holding
 from plainnet.data.dataset import Dataset, Sample
-from plainnet.errors import PlainnetError
+from plainnet.errors import WriteError
 from plainnet.files import remove, replacing
 from plainnet.parallel import in_parallel
 from plainnet.terminal import counted, progress, say, warn
@@ -48,7 +48,7 @@ def keep(dataset: Dataset, rows: np.ndarray, pool: np.ndarray, decoder: Decoder,
     files = [_File(folder / _hash(dataset.digests[part].tobytes()), dataset.select(part)) for part in parts]
     try:
         _build(folder, files, decoder, threads)
-    except OSError as error:
+    except (OSError, WriteError) as error:
         warn(
             f"Cannot keep the decoded images in {folder}: {error.strerror}. The rest are decoded each time that they "
             "are used, which is slower. Make room, or set PLAINNET_CACHE to another folder."
@@ -82,6 +82,7 @@ class _File:
                 file.write(np.ascontiguousarray(image).data)
                 shapes.append(image.shape[:2])
             file.write(np.array(shapes, "<u4").data)
+        self.is_there()  # which reads the shapes back
 
     def expect(self, index: int) -> None:
         if self.shapes is not None:
@@ -109,25 +110,15 @@ def _build(folder: Path, files: list[_File], decoder: Decoder, threads: int) -> 
     images = sum(len(file.samples) for file in missing)
     needed, free = images * decoder.bytes_per_image, shutil.disk_usage(folder).free
     if needed > _MOST_OF_THE_FREE_DISK * free:
-        raise OSError(0, f"they need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free")
+        raise WriteError(folder, f"they need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free")
     say(f"Decoding {images:,} images into {folder}: about {needed / 1e9:,.1f} GB, which later runs reuse")
     with progress("Decoding images", images) as advance:
         for wait in (False, True):  # first the files that no other process is writing
             for file in missing:
                 with holding(file.path, wait) as is_free:
                     if is_free and not file.is_there():
-                        _write(file, decoder, threads)
+                        file.write(decoder.decode, threads)
                 advance(0 if wait else len(file.samples))
-
-
-def _write(file: _File, decoder: Decoder, threads: int) -> None:
-    try:
-        file.write(decoder.decode, threads)
-    except PlainnetError as error:
-        if type(error) is PlainnetError and isinstance(error.__cause__, OSError):  # the disk's fault, not an image's
-            raise error.__cause__ from None
-        raise
-    file.is_there()
 
 
 def _remove_stale(folder: Path, wanted: set[str]) -> None:

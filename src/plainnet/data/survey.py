@@ -18,7 +18,7 @@ from plainnet.data.tree import content_of, stamp_of
 from plainnet.errors import PlainnetError, UnreadableImageError
 from plainnet.files import write_file
 from plainnet.parallel import in_parallel
-from plainnet.terminal import progress, warn
+from plainnet.terminal import progress, so_many, warn
 
 _FACTS = np.dtype(
     [
@@ -130,7 +130,7 @@ def _warn_of(skipped: list[Skipped]) -> None:
     for name, reason in skipped[:_MOST_WARNINGS]:
         warn(f"Skipped {name}: {reason}.")
     if len(skipped) > _MOST_WARNINGS:
-        warn(f"Skipped {len(skipped) - _MOST_WARNINGS:,} more files. The report lists them.")
+        warn(f"Skipped {so_many(len(skipped) - _MOST_WARNINGS, 'more file')}. The report lists them.")
 
 
 def _keep(

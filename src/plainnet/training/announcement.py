@@ -4,7 +4,7 @@ import numpy as np
 
 from plainnet import processes
 from plainnet.data.dataset import Dataset
-from plainnet.terminal import abridged, duration, is_quiet, say
+from plainnet.terminal import abridged, duration, is_quiet, say, so_many
 from plainnet.training.forecast import expected_seconds
 from plainnet.training.settings import Settings
 
@@ -24,7 +24,8 @@ def announce(settings: Settings, dataset: Dataset, splits: dict[str, np.ndarray]
         part = "the head of " if recipe.optimiser == "none" else ""
         choice = f"Fine-tuning {part}{settings.architecture} from the weights {settings.weights}"
     mirroring = "off" if recipe.augmentation.mirror == "never" else "built in" if recipe.symmetric else "on"
-    method = f"{settings.recipe_name} recipe, {recipe.epochs} epochs, batch {recipe.batch_size}, mirroring {mirroring}"
+    length = so_many(recipe.epochs, "epoch")
+    method = f"{settings.recipe_name} recipe, {length}, batch {recipe.batch_size}, mirroring {mirroring}"
     balance = ", uneven classes balanced" if recipe.balanced else ""
     team = processes.team().size
     place = settings.device + (f" in {team} processes" if team > 1 else "")

@@ -123,9 +123,7 @@ def _trial(plan: Plan, folder: RunFolder) -> Trial | None:
             resume(folder.path, data=plan.settings.data)
         else:
             carry_out(plan, folder)
-    except PlainnetError as error:
-        if not isinstance(error.__cause__, NotFiniteError):
-            raise
+    except NotFiniteError as error:
         say(str(error))
         return None
     result = folder.read_result()

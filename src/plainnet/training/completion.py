@@ -11,13 +11,13 @@ from plainnet import processes
 from plainnet.analysis.evaluation import score
 from plainnet.analysis.report import write_report
 from plainnet.data.splits import is_copy_of
-from plainnet.errors import NotFiniteError, PlainnetError
+from plainnet.errors import NotFiniteError, PlainnetError, WriteError
 from plainnet.model import Model
 from plainnet.model.file import check_tensors
 from plainnet.model.model import training_digests
 from plainnet.model.provenance import Provenance, pack_digests
 from plainnet.runtime import computing, own_random_state
-from plainnet.terminal import duration, progress, say, warn
+from plainnet.terminal import duration, progress, say, so_many, warn
 from plainnet.training.folder import Result, RunFolder
 from plainnet.training.history import Epoch, Partway, curves
 from plainnet.training.interruptions import Interruptions
@@ -40,9 +40,8 @@ def finish_run(folder: RunFolder, settings: Settings, data: RunData, start: Mode
         ):
             say(f"Run folder: {folder.path}")
             _finish(folder, settings, data, start, interruptions)
-    except (KeyboardInterrupt, SystemExit, PlainnetError) as error:
-        if not isinstance(error, PlainnetError) or isinstance(error.__cause__, OSError):
-            say(f"Stopped. To go on: plainnet resume {shlex.quote(str(folder.path))}")
+    except (KeyboardInterrupt, SystemExit, WriteError):
+        say(f"Stopped. To go on: plainnet resume {shlex.quote(str(folder.path))}")
         raise
 
 
@@ -101,7 +100,7 @@ def _train_epochs(
                 history.append(trainer.run_epoch(history, advance))
             except NotFiniteError as error:
                 kept = f"{folder.path} keeps the state after epoch {index}" if index else "No model was saved"
-                raise PlainnetError(
+                raise NotFiniteError(
                     f"Training diverged in epoch {index + 1}: the loss or the weights became NaN or infinite. {kept}. "
                     f"Train again with a --learning-rate below {trainer.settings.recipe.learning_rate:g}."
                 ) from error
@@ -125,7 +124,7 @@ def _restore(folder: RunFolder, trainer: Trainer) -> tuple[list[Epoch], Partway]
         raise PlainnetError(f"{folder.checkpoint_file} is damaged: it stands at a step that the run does not have.")
     trainer.restore(state, partway)
     folder.write_history(history)
-    say(f"Resuming after epoch {len(history)}" + (f" and {partway.steps:,} steps" if partway.steps else ""))
+    say(f"Resuming after epoch {len(history)}" + (f" and {so_many(partway.steps, 'step')}" if partway.steps else ""))
     return history, partway
 
 

@@ -23,7 +23,7 @@ from plainnet.processes import first_only
 from plainnet.training.history import Epoch, Partway
 from plainnet.training.settings import Settings
 
-_LOCK = ".lock"
+_LOCK, _UNFINISHED = ".lock", f".*{PARTIAL_SUFFIX}"
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,8 @@ class RunFolder:
     def check_unused(self) -> None:
         if self.settings_file.exists():
             raise PlainnetError(f"{self.path} already holds a run. Choose another --out, or use `plainnet resume`.")
-        check_new_or_empty(self.path, besides=_LOCK)
+        left_by_a_kill = (_LOCK, _UNFINISHED, self.splits_file.name)
+        check_new_or_empty(self.path, besides=left_by_a_kill if (self.path / _LOCK).exists() else ())
 
     @first_only
     def is_finished(self) -> bool:
@@ -77,7 +78,7 @@ class RunFolder:
     def _lock(self, held: ExitStack) -> None:
         try:
             held.enter_context(filelock.FileLock(self.path / _LOCK).acquire(blocking=False))
-            for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
+            for leftover in self.path.glob(_UNFINISHED):
                 remove(leftover)
         except filelock.Timeout:
             raise PlainnetError(f"Another command is training in {self.path}. Wait for it, or stop it.") from None

@@ -14,6 +14,7 @@ from plainnet.training.settings import Settings
 
 # In multiply-adds of the probe's convolution, fitted to runs on two cores.
 _PER_MULTIPLY_ADD, _PER_TRAINED_WEIGHT, _PER_FROZEN_WEIGHT, _PER_SAVED_WEIGHT = 0.9, 3000, 800, 3000
+_PER_PIXEL = 6000  # loading it, which is most of a narrow network's time
 _FIXED_SECONDS = 8  # building the network, saving it and drawing the report
 
 
@@ -23,16 +24,14 @@ def expected_seconds(settings: Settings, classes: int, counts: dict[str, int]) -
     trained = [layer for layer in summary.layers if layer.parameters and layer.name not in recipe.frozen]
     backward = summary.layers[summary.layers.index(trained[0]) :]
     forward, weights = summary.multiply_adds, sum(layer.parameters for layer in trained)
-    image = forward + sum(layer.multiply_adds for layer in (*trained, *backward))
+    passes = forward + sum(layer.multiply_adds for layer in (*trained, *backward))
+    image = _PER_MULTIPLY_ADD * passes + _PER_PIXEL * summary.size**2
     step = _PER_TRAINED_WEIGHT * weights + _PER_FROZEN_WEIGHT * (summary.parameters - weights)
-    descent = (
-        0 if recipe.optimiser == "none" else counts["train"] * (_PER_MULTIPLY_ADD * image + step / recipe.batch_size)
-    )
+    descent = 0 if recipe.optimiser == "none" else counts["train"] * (image + step / recipe.batch_size)
     once = counts.get("test", 0) + sum(images_for_head(recipe, counts["train"], classes))
     scoring = _PER_MULTIPLY_ADD * forward * (once + (recipe.epochs + 1) * counts.get("validation", 0))
-    return _FIXED_SECONDS + (
-        recipe.epochs * (descent + _PER_SAVED_WEIGHT * summary.parameters) + scoring
-    ) / _multiply_adds_a_second(settings)
+    work = recipe.epochs * (descent + _PER_SAVED_WEIGHT * summary.parameters) + scoring
+    return _FIXED_SECONDS + work / _multiply_adds_a_second(settings)
 
 
 def _multiply_adds_a_second(settings: Settings) -> float:

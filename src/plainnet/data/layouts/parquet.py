@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +84,8 @@ class _Shard:
             groups = [shard.metadata.row_group(index) for index in range(shard.num_row_groups)]
             check_unpacked_size(f"A row group of {self.name}", max((g.total_byte_size for g in groups), default=0))
             self.labels = shard.read([label_column])[0].to_pylist()
-            if len(self.labels) != sum(group.num_rows for group in groups):
+            self.starts = [0, *accumulate(group.num_rows for group in groups)]
+            if len(self.labels) != self.starts[-1]:
                 raise ValueError("its rows do not add up")
             for row, label in enumerate(self.labels):
                 if not isinstance(label, int | str):
@@ -119,8 +121,11 @@ class _Shard:
 
     def read(self, shard: Any, group: int) -> list[bytes]:
         contents = shard.read_row_group(group, [self.image_column]).flatten()[f"{self.image_column}.bytes"].to_pylist()
-        if len(contents) != shard.metadata.row_group(group).num_rows or not all(isinstance(c, bytes) for c in contents):
-            raise ValueError("a row lacks an image")
+        if len(contents) != self.starts[group + 1] - self.starts[group]:
+            raise ValueError("its rows do not add up")
+        for row, content in enumerate(contents, self.starts[group]):
+            if not isinstance(content, bytes):
+                raise ValueError(f"row {row} lacks an image")
         return contents
 
     def _image(self, group: int, row: int) -> bytes:
