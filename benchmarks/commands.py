@@ -1,64 +1,94 @@
 """Whole commands with the public VGG16, each beside the usual torchvision script. Both are float32. Linux.
 
-    python benchmarks/commands.py path/to/class-folders --peer path/to/python [--only single folder]
+    python benchmarks/commands.py path/to/flowers [--sizes 50 500] [--only predict explain]
 
-`--peer` is the Python of an environment with torchvision, onnx and onnxruntime.
+Run it where torchvision, onnx and onnxruntime are installed, so that both sides have the same PyTorch.
 """
 
-import argparse
-import subprocess
+import os
+import shutil
+import statistics
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
 
-from generated_photos import make_tree
-from whole_process import measure
+from cases import Inputs, inputs, print_headings, print_row
+from whole_process import seconds_and_megabytes
 
-OURS = (sys.executable, "-m", "plainnet")
-
-
-def single(folder: Path, peer: list[object], scratch: Path) -> None:
-    photo, labelled = next(folder.glob("*/*.jpg")), make_tree(scratch / "photos", 51, 10) / "train"
-    cases = {
-        "predict": (["predict", "vgg16", photo], ["predict_photo", photo]),
-        "explain": (["explain", "vgg16", photo, "--out", scratch / "a.png"], ["explain", photo, scratch / "b.png"]),
-        "features": (
-            ["features", "vgg16", photo, "--layer", "relu5_3", "--out", scratch / "a"],
-            ["features", photo, scratch / "b.npy"],
-        ),
-        "evaluate, 50 photos": (["evaluate", "vgg16", "--data", labelled], ["evaluate", labelled]),
-        "export": (["export", "vgg16", scratch / "a.onnx"], ["export", scratch / "b.onnx"]),
-        "summary": (["summary", "vgg16"], ["summary"]),
-    }
-    for name, (ours, (script, *theirs)) in cases.items():
-        measure(f"plainnet {name}", *OURS, *ours)
-        measure("torchvision", *peer, script, scratch / "vgg16.pth", *theirs)
+EPOCHS, TURNS, LONGEST_REPEATED = 3, 3, 15  # the last in seconds
+PLAINNET = (sys.executable, "-m", "plainnet")
 
 
-def whole_folder(folder: Path, peer: list[object], scratch: Path) -> None:
-    measure("plainnet predict, the folder", *OURS, "predict", "vgg16", folder)
-    for layout in ("usual", "channels last"):
-        measure(f"torchvision, {layout}", *peer, "predict_folder", scratch / "vgg16.pth", folder, layout)
-    measure("plainnet predict, ten times the folder", *OURS, "predict", "vgg16", *[folder] * 10)
+class Stopped(NamedTuple):
+    """Stands for a copy of a run as it was when its folder appeared."""
+
+    run: Path
+
+
+def cases(given: Inputs) -> Iterator[tuple[str, list[object], list[object]]]:
+    """A name, plainnet's arguments and the script's. `OUT` is a new path each time."""
+    photos = {"1 photo": given.photo, "12 megapixels": given.phone_photo}
+    folders = {f"{size} photos": folder for size, folder in given.folders.items()}
+    for size, path in (photos | folders).items():
+        yield f"predict, {size}", ["predict", "vgg16", path], ["predict", path]
+    for size, path in list(folders.items())[-1:]:
+        yield f"predict, {size}, against channels last", ["predict", "vgg16", path], ["predict_channels_last", path]
+    for size, path in ({"1 photo": given.photo} | folders).items():
+        layer = ["--layer", "relu5_3", "--out", "OUT"]
+        yield f"features, {size}", ["features", "vgg16", path, *layer], ["save_features", path, "OUT"]
+    for size, path in folders.items():
+        yield f"evaluate, {size}", ["evaluate", "vgg16", "--data", path], ["evaluate", path]
+    flags = ["--weights", "vgg16", "--precision", "exact", "--epochs", EPOCHS]
+    for size, path in folders.items():
+        yield f"train, {size}", ["train", path, *flags, "--out", "OUT"], ["train", path, "OUT", EPOCHS]
+    for size, path in list(folders.items())[:1]:
+        arms = ["--vary", "learning-rate=0.006,0.003", "--seeds", 1, "--out", "OUT", "--arms", "OUT-arms"]
+        yield f"compare, {size}", ["compare", path, *arms, *flags], ["compare", path, "OUT", EPOCHS]
+        if given.wants("resume"):
+            seconds_and_megabytes(*PLAINNET, "train", path, *flags, "--out", run := given.scratch / "run")
+            yield f"resume, {size}, from the start", ["resume", Stopped(run)], ["train", path, "OUT", EPOCHS]
+    yield "explain", ["explain", "vgg16", given.photo, "--out", "OUT.png"], ["explain", given.photo, "OUT.png"]
+    yield "export", ["export", "vgg16", "OUT.onnx"], ["export", "OUT.onnx"]
+    yield "summary", ["summary", "vgg16"], ["summary"]
+
+
+def measure(command: list[object], is_cold: bool = False) -> tuple[float, float]:
+    """Cold is with plainnet's cache empty, as after installing it."""
+    with tempfile.TemporaryDirectory() as out, patch.dict(os.environ, {"PLAINNET_CACHE": out} if is_cold else {}):
+        return seconds_and_megabytes(*(fill_in(word, out) for word in command))
+
+
+def fill_in(word: object, out: str) -> object:
+    if isinstance(word, Stopped):
+        for name in ("settings.json", "splits.json"):
+            shutil.copy(word.run / name, out)
+        return out
+    return f"{out}/{word}" if str(word).startswith("OUT") else word
 
 
 def main() -> None:
-    parts = {"single": single, "folder": whole_folder}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--peer", required=True)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    options = parser.parse_args()
-    peer = [options.peer, Path(__file__).with_name("torchvision_scripts.py")]
-    with tempfile.TemporaryDirectory() as scratch:
-        save = "import plainnet, sys, torch; torch.save(plainnet.load('vgg16').net.state_dict(), sys.argv[1])"
-        subprocess.run([sys.executable, "-c", save, weights := Path(scratch, "vgg16.pth")], check=True)
-        explain = ["explain", "vgg16", next(options.folder.glob("*/*.jpg")), "--out", Path(scratch, "warm.png")]
-        for warming in ([*OURS, *explain], [*peer, "summary", weights]):
-            subprocess.run(warming, check=True, capture_output=True)
-        print("| Command | Seconds | Peak MB |\n| --- | --- | --- |")
-        for name in options.only:
-            parts[name](options.folder, peer, Path(scratch))
+    with inputs(__doc__, sizes=[50, 500]) as given:
+        measure([*PLAINNET, "train", next(iter(given.folders.values())), "--epochs", 1, "--out", "OUT"])  # to warm up
+        print_headings("Command", "Cold, s", "Warm, s", "torchvision, s", "Speed", "Peak MB", "torchvision, MB")
+        for name, arguments, (script, *others) in cases(given):
+            if not given.wants(name):
+                continue
+            ours = [*PLAINNET, *arguments]
+            theirs = [
+                sys.executable,
+                Path(__file__).with_name("torchvision_scripts.py"),
+                script,
+                given.weights,
+                *others,
+            ]
+            cold, _ = measure(ours, is_cold=True)
+            turns = [(*measure(ours), *measure(theirs))]
+            turns += [(*measure(ours), *measure(theirs)) for _ in range(TURNS - 1) if turns[0][2] < LONGEST_REPEATED]
+            warm, peak, other, other_peak = map(statistics.median, zip(*turns, strict=True))
+            print_row(name, cold, warm, other, f"{other / warm:.1f}x", f"{peak:,.0f}", f"{other_peak:,.0f}")
 
 
 if __name__ == "__main__":

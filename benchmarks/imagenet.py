@@ -53,7 +53,9 @@ def main() -> None:
         epoch, settings = run.read_history()[0].seconds, run.read_settings()
         pixels = decode(dataset, run.read_splits(len(dataset.images)), settings).train.pixels
     print(f"Training: {seconds:.0f} s, of which the epoch took {epoch:.0f} s. Peak memory: {peak:,.0f} MB")
-    print(f"The store: {gigabytes(cache / 'stores'):.1f} GB")
+    written = [file.stat().st_mtime for file in cache.glob("stores/*/*") if not file.suffix]
+    rate = len(pixels) * (1 - 1 / len(written)) / (max(written) - min(written))
+    print(f"The store: {gigabytes(cache / 'stores'):.1f} GB, built at {rate:,.0f} images a second")
 
     batches = Batches(pixels, settings.preprocessing, settings.recipe.augmentation, BATCH, seed=1)
     ours = [

@@ -23,8 +23,3 @@ def timed_training(data: object, *flags: object, launcher: tuple[str, ...] = ())
     started = time.perf_counter()
     printed = subprocess.check_output(list(map(str, command)))
     return json.loads(printed), time.perf_counter() - started
-
-
-def measure(name: str, *command: object) -> None:
-    """Print them as a row of a table."""
-    print("| {} | {:.1f} | {:.0f} |".format(name, *seconds_and_megabytes(*command)), flush=True)
