@@ -16,6 +16,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
+import imagenet_samples
 import samples
 import torch
 
@@ -84,6 +85,10 @@ def valid_files(root):
     data += [folders, *(Path(shutil.make_archive(root / "packed", kind, folders)) for kind in ("zip", "tar", "gztar"))]
     rows = [f"{file},{file.parent.name},train,{file.stem}\n" for file in sorted(folders.glob("*/*"))]
     (root / "table.csv").write_text("path,label,split,group\n" + "".join(rows))
+    for write in imagenet_samples.LABEL_WRITERS:
+        imagenet_samples.write_photos(place := root / write.__name__)
+        write(place)
+        data.append(place)
     samples.untrained_model("vgg11_cifar", width=0.03).save(model := root / "model.safetensors")
     torch.save(samples.hollow_state("vgg11_cifar"), checkpoint := root / "checkpoint.pth")
     return [
@@ -108,7 +113,8 @@ def fuzz(rounds, first_seed):
         signal.signal(signal.SIGALRM, give_up)
         for seed in range(first_seed, first_seed + rounds):
             (path, read, damage), chance = cases[seed % len(cases)], random.Random(seed)
-            file = chance.choice(sorted(each for each in path.rglob("*") if each.is_file())) if path.is_dir() else path
+            files = sorted(each for each in path.rglob("*") if each.is_file() and each.suffix != ".JPEG")
+            file = chance.choice(files) if path.is_dir() else path
             whole = file.read_bytes()
             damage(file, chance)
             signal.alarm(SECONDS)

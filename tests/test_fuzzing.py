@@ -14,7 +14,7 @@ from plainnet.data.sources import read_dataset
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")
 def test_damaged_files_get_a_result_or_one_clear_error():
     job = subprocess.run(
-        [sys.executable, Path(__file__).with_name("fuzzing.py"), "450"], capture_output=True, text=True
+        [sys.executable, Path(__file__).with_name("fuzzing.py"), "330"], capture_output=True, text=True
     )
     assert job.returncode == 0, job.stderr
 

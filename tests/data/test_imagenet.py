@@ -1,59 +1,17 @@
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from samples import make_images, png
-from scipy.io import savemat
+from imagenet_samples import ALL, IMAGES, LABEL_WRITERS, STEMS, WNIDS, devkit, kaggle, put, write_photos
+from samples import png
 
 from plainnet import PlainnetError, read_image
 from plainnet.data.known import imagenet_classes
 from plainnet.data.layouts import parquet
 from plainnet.data.sources import read_dataset
-
-ALL = list(imagenet_classes())
-WNIDS = [ALL[970], ALL[0], ALL[65], ALL[970]]  # of validation photos 1 to 4
-STEMS = [f"ILSVRC2012_val_{number:08}" for number in range(1, 5)]
-IMAGES = make_images(12, side=8)[0]
-
-
-def put(path, content):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_bytes(content.encode() if isinstance(content, str) else content)
-
-
-def write_photos(root):
-    for index, (stem, wnid) in enumerate(zip(STEMS, WNIDS, strict=True)):
-        put(f"{root}/val/{stem}.JPEG", png(IMAGES[index]))
-        put(f"{root}/train/{wnid}/{wnid}_{index}.JPEG", png(IMAGES[4 + index]))
-
-
-def kaggle(root):
-    rows = [f"{stem},{wnid} 85 1 499 272 {wnid} 1 2 3 4" for stem, wnid in zip(STEMS, WNIDS, strict=True)]
-    put(f"{root}/LOC_val_solution.csv", "\r\n".join(["ImageId,PredictionString", *rows[::-1]]))
-
-
-def tensorflow(root):
-    put(f"{root}/imagenet_2012_validation_synset_labels.txt", "\n".join(WNIDS) + "\n")
-
-
-def caffe(root):
-    put(f"{root}/val.txt", "".join(f"{s}.JPEG {ALL.index(wnid)}\n" for s, wnid in zip(STEMS, WNIDS, strict=True)))
-
-
-def devkit(root):
-    order, folder = ALL[::-1], f"{root}/ILSVRC2012_devkit_t12/data"
-    put(f"{folder}/ILSVRC2012_validation_ground_truth.txt", "".join(f"{order.index(wnid) + 1}\n" for wnid in WNIDS))
-    synsets = np.array(list(enumerate(order, start=1)), [("ILSVRC2012_ID", "O"), ("WNID", "O")])
-    savemat(f"{folder}/meta.mat", {"synsets": synsets[:, None]})
-
-
-def packed_devkit(root):
-    devkit("unpacked")
-    shutil.make_archive(f"{root}/ILSVRC2012_devkit_t12", "gztar", "unpacked")
 
 
 def check(data, **sizes):
@@ -64,7 +22,7 @@ def check(data, **sizes):
     assert {name: len(rows) for name, rows in dataset.splits.items()} == sizes
 
 
-@pytest.mark.parametrize("write_labels", [kaggle, tensorflow, caffe, devkit, packed_devkit])
+@pytest.mark.parametrize("write_labels", LABEL_WRITERS)
 def test_a_flat_validation_folder_gets_its_labels(write_labels):
     write_photos("data")
     write_labels("data")
@@ -93,6 +51,15 @@ def test_missing_labels_are_never_guessed():
         read_dataset("data")
     put("data/imagenet_2012_validation_synset_labels.txt", "\n".join(WNIDS[:3]))
     with pytest.raises(PlainnetError, match=r"no ImageNet class for .*00000004"):
+        read_dataset("data")
+
+
+def test_a_meta_mat_that_would_crash_scipy():
+    write_photos("data")
+    devkit("data")
+    file, wnid = Path("data/ILSVRC2012_devkit_t12/data/meta.mat"), b"\x09\0\0\0" + ALL[0].encode()
+    file.write_bytes(file.read_bytes().replace(b"\x10\0\0\0" + wnid, b"\xff\xff\0\0" + wnid))  # its type
+    with pytest.raises(PlainnetError, match=r"meta.mat is damaged"):
         read_dataset("data")
 
 

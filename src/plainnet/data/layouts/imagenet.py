@@ -1,7 +1,8 @@
 """ImageNet's flat validation folder, with whichever of the usual files labels it."""
 
-import io
 import re
+import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,6 +14,12 @@ from plainnet.errors import PlainnetError
 _PHOTO = re.compile(r"ILSVRC2012_val_(\d{8})\.jpe?g", re.IGNORECASE)
 _DEVKIT = "ILSVRC2012_devkit_t12"
 _FOLDERS_UP = 4  # from ILSVRC/Data/CLS-LOC/val to Kaggle's table
+_LIST_SYNSETS = """
+import io, sys, scipy.io
+for synset in scipy.io.loadmat(io.BytesIO(sys.stdin.buffer.read()), squeeze_me=True)["synsets"]:
+    print(int(synset["ILSVRC2012_ID"]), synset["WNID"])
+"""
+_SECONDS_FOR_SYNSETS = 60
 Labels = dict[int, str]
 """The wnid for each photo's number."""
 
@@ -70,15 +77,14 @@ def _caffes(text: str, files: dict[str, File]) -> Labels:
 
 def _devkits(text: str, files: dict[str, File]) -> Labels:
     """Its ids are in an order of its own, which only meta.mat gives."""
-    from scipy.io import loadmat
-
     if "meta.mat" not in files:
         raise ValueError("its numbers mean nothing without the devkit's meta.mat. Put that beside it")
-    try:
-        synsets = loadmat(io.BytesIO(content_of(files["meta.mat"])), squeeze_me=True)["synsets"]
-        wnids = {int(synset["ILSVRC2012_ID"]): str(synset["WNID"]) for synset in synsets}
-    except Exception as error:  # a damaged file can raise any type
+    try:  # in a process of its own, since a damaged file can crash SciPy's reader
+        command, content = [sys.executable, "-P", "-c", _LIST_SYNSETS], content_of(files["meta.mat"])
+        listed = subprocess.run(command, input=content, capture_output=True, check=True, timeout=_SECONDS_FOR_SYNSETS)
+    except subprocess.SubprocessError as error:
         raise ValueError("meta.mat is damaged") from error
+    wnids = {int(number): wnid for number, wnid in map(str.split, listed.stdout.decode().splitlines())}
     return {number: wnids.get(int(word), "") for number, word in enumerate(text.split(), start=1)}
 
 
