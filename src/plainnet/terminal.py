@@ -35,7 +35,7 @@ def warn(message: str) -> None:
 
 
 def abridged(names: Sequence[str]) -> str:
-    return ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
+    return ", ".join(names[:10]) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
 
 
 def so_many(count: int, noun: str) -> str:

@@ -34,6 +34,14 @@ def test_help_imports_nothing_heavy():
     assert not any(library in shown.stderr for library in ("torch", "numpy", "numba"))
 
 
+def test_one_image_is_predicted_without_loading_the_kernels(trained, photos):
+    photo = next(photos.glob("*/*"))
+    arguments = ["-X", "importtime", "-m", "plainnet", "predict", trained.run, photo, "--json"]
+    shown = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    found, expected = json.loads(shown.stdout)["top"][0], trained.predict(photo)["top"][0]
+    assert "numba" not in shown.stderr and found == pytest.approx(expected, abs=1e-5)
+
+
 def test_json_is_alone_on_stdout_and_progress_is_plain(command, photos):
     code, out, err = command("train", photos, "--epochs", 2, "--out", "run", "--json")
     result = json.loads(out)

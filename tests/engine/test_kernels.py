@@ -230,7 +230,7 @@ t.assert_close_to_float64(t.block(150, 40), torch.randn(20, 150, 9, 6), "fast")
 layer, x = torch.nn.Linear(1040, 1009), torch.randn(9, 1040)
 assert t.relative_error(t.plainnet.accelerate(layer)(x), layer(x)) < 1e-5
 from plainnet.engine.cpu import target, winograd_kernels
-print(target.LANES, winograd_kernels.convolve.cache_hits)
+print(target.LANES, winograd_kernels.convolve.code.cache_hits)
 """
     here = Path(__file__).parent
     environment = os.environ | {

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -28,6 +29,7 @@ def small(name, **options):
 
 def assert_agrees(model, *shapes):
     assert plainnet.export(model, "net.onnx") < 1e-4
+    onnx.checker.check_model("net.onnx", full_check=True)
     session = onnxruntime.InferenceSession("net.onnx")
     for batch, height, width in shapes:
         images = torch.rand(batch, 3, height, width)

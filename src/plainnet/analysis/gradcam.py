@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from plainnet.data.images import ImageSource
-from plainnet.engine import accelerate
 from plainnet.errors import PlainnetError
 from plainnet.files import output_path, write_file
 from plainnet.model import Model
@@ -76,7 +75,7 @@ def explain_batch(
 ) -> list[Explanation]:
     """Gradients go only as far as the layer's maps, so the weights may be frozen and are left as they were."""
     layer = _choose_layer(model, layer)
-    taps = accelerate(Taps(model.net, [layer, list(model.net.layer_paths)[-1]]), precision)
+    taps = model.accelerated(Taps(model.net, [layer, list(model.net.layer_paths)[-1]]), precision, len(pixels))
     before, after = taps.stretches.values()
     with torch.inference_mode(False), model.inference(precision, threads), _frozen(model.net):
         maps = before(model.inputs(pixels)).requires_grad_()

@@ -1,5 +1,7 @@
 """The `plainnet` command: arguments and terminal output. Each command imports what it needs when it runs."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -15,6 +17,9 @@ _SECONDS_FOR_THE_FIRST_TO_SPEAK = 3
 
 
 def main() -> None:
+    # Searching all of PyTorch's objects for garbage, while it loads and again at exit, is a third of a short command.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the console cannot show is no error
     has_company = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE") != "1"

@@ -1,7 +1,9 @@
 """The commands. Flags that several of them share are in `options`."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -25,6 +27,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _load(arguments: Mapping[str, Any]) -> "plainnet.Model":
+    """The MODEL among a command's arguments."""
+    model = plainnet.load(arguments["model"], arguments.get("device", "cpu"), **flags.checkpoint_options(arguments))
+    return replace(model, single_use=True)
 
 
 @app.command()
@@ -167,7 +175,7 @@ def predict(
     from plainnet.processes import team
 
     table = None if out is None or team().rank else output_path(out, ".csv", "--out")
-    loaded = plainnet.load(model, device, **flags.checkpoint_options(locals()))
+    loaded = _load(locals())
     output.show_predictions(loaded.predictions(paths, top, precision, threads), table, as_json)
 
 
@@ -193,7 +201,7 @@ def explain(
     picture = output_path(out or f"{image.stem}.gradcam.png", ".png", "--out")
     if picture.exists() and image.exists() and picture.samefile(image):
         raise PlainnetError(f"--out would replace the image {image}. Choose another name.")
-    loaded = plainnet.load(model, device, **flags.checkpoint_options(locals()))
+    loaded = _load(locals())
     explanation = plainnet.explain(loaded, image, label=label, layer=layer, precision=precision, threads=threads)
     explanation.save(picture)
     output.show_explanation(explanation, picture, as_json)
@@ -218,10 +226,8 @@ def features(
     """Save the outputs of named layers."""
     from plainnet.model.feature_files import write_features
 
-    loaded = plainnet.load(model, device, **flags.checkpoint_options(locals()))
-    output.show_features(
-        write_features(loaded, paths, layers, out.expanduser(), pool, precision, threads), out, as_json
-    )
+    shapes = write_features(_load(locals()), paths, layers, out.expanduser(), pool, precision, threads)
+    output.show_features(shapes, out, as_json)
 
 
 @app.command()
@@ -235,7 +241,7 @@ def export(
     as_json: flags.Json = False,
 ) -> None:
     """Write an ONNX graph, once ONNX Runtime has been seen to agree with it."""
-    output.show_export(file, plainnet.export(plainnet.load(model, **flags.checkpoint_options(locals())), file), as_json)
+    output.show_export(file, plainnet.export(_load(locals()), file), as_json)
 
 
 @app.command()

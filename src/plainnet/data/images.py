@@ -211,8 +211,15 @@ def _to_srgb(image: Image.Image) -> Image.Image:
 
 @lru_cache(maxsize=16)
 def _transform_to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for a profile that is broken or made for other channels, which viewers ignore too."""
+    """None for a profile that is broken or made for other channels, which viewers ignore too, and for sRGB itself."""
     try:
-        return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
     except ImageCms.PyCMSError:
         return None
+    # Applying a profile takes longer than decoding, and the commonest ones only round.
+    return None if mode == "RGB" and _largest_change(transform) <= 1 else transform
+
+
+def _largest_change(transform: ImageCms.ImageCmsTransform) -> int:
+    colours = 15 * np.indices((18, 18, 18)).reshape(3, 1, -1).T
+    return abs(np.asarray(transform.apply(Image.fromarray(colours.astype(np.uint8)))) - colours).max()

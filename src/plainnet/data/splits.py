@@ -91,8 +91,8 @@ def _keep_apart(dataset: Dataset, splits: dict[str, np.ndarray], held: str) -> N
         )
     if shared := groups_in_both(dataset, splits["train"], splits[held]):
         warn(
-            f"The data puts {so_many(len(shared), 'group')}, such as {shared[0]!r}, in both train and {held}, which flatters "
-            "the score. Without the split column, groups are kept whole."
+            f"The data puts {so_many(len(shared), 'group')}, such as {shared[0]!r}, in both train and {held}, "
+            "which flatters the score. Without the split column, groups are kept whole."
         )
 
 

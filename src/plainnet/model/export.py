@@ -14,7 +14,7 @@ from plainnet.files import output_path, replacing
 from plainnet.model.loading import ModelSource, as_model
 from plainnet.model.model import Model, checked_logits
 
-_MOST_BYTES = 2**31 - 2**24  # of a protocol buffer, less room for the graph and the names
+_MOST_BYTES = 2**31 - 1  # of a protocol buffer
 _LARGEST_ERROR = 1e-3
 
 
@@ -26,10 +26,12 @@ def export(model: Model | ModelSource, path: str | os.PathLike[str]) -> float:
     from plainnet.model.onnx_graph import to_onnx
 
     model = as_model(model)
-    if sum(tensor.nbytes for tensor in model.net.state_dict().values()) > _MOST_BYTES:
+    pieces = to_onnx(model, _metadata(model))
+    if sum(map(len, pieces)) > _MOST_BYTES:
         raise PlainnetError("The model has more than the 2 GiB that an ONNX file can hold. Train a smaller one.")
     with replacing(target) as partial:
-        partial.write_bytes(to_onnx(model, _metadata(model)).SerializeToString())
+        with partial.open("wb") as file:
+            file.writelines(pieces)
         error = _disagreement(model, partial)
         if not error <= _LARGEST_ERROR:
             raise PlainnetError(f"ONNX Runtime's logits are off by {error:.1e} of their size, so {target} is not kept.")

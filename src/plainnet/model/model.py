@@ -18,14 +18,16 @@ from plainnet.errors import NotFiniteError, PlainnetError, check_choice
 from plainnet.model.file import write_tensors
 from plainnet.model.provenance import Provenance, unpack_digests
 from plainnet.model.stream import Named, expand, is_collection, map_batches
-from plainnet.nets.builder import Network
+from plainnet.nets.builder import Module, Network
 from plainnet.nets.options import Options, vary
+from plainnet.nets.summary import summarise
 from plainnet.nets.taps import Taps
 from plainnet.runtime import choose_threads, computing, send
 from plainnet.terminal import abridged
 
 Images = ImageSource | Iterable[ImageSource]
 _POOLS: dict[str, Any] = {"mean": torch.mean, "max": torch.amax}
+_WORK_OF_LOADING = 1e11  # multiply-adds: six images of VGG16
 
 
 class Guess(TypedDict):
@@ -75,6 +77,8 @@ def checked_logits(logits: Tensor) -> Tensor:
 class Model(Description):
     net: Network = field(repr=False)
     """The plain PyTorch module."""
+    single_use: bool = field(default=False, repr=False)
+    """Whether the process ends after one job, as a command does."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model file, which is all that `load` needs."""
@@ -107,6 +111,11 @@ class Model(Description):
         finally:
             for layer, training in modes.items():
                 layer.training = training
+
+    def accelerated(self, module: Module, precision: str, images: int) -> Module:
+        """`module`, a part of the network, for so many images. PyTorch finishes a few before the kernels load."""
+        is_brief = self.single_use and images * summarise(self.net.architecture, 1).multiply_adds < _WORK_OF_LOADING
+        return module if is_brief else accelerate(module, precision)
 
     def predict(self, images: Images, top: int = 5) -> Prediction | list[Prediction]:
         """The `top` likeliest classes of a path, PIL image or array. A list, batch or folder of them gives a list."""
@@ -178,7 +187,7 @@ class Model(Description):
         precision: str,
         threads: int | None,
     ) -> Iterator[tuple[list[Named], Any]]:
-        quick, count = accelerate(module, precision), choose_threads(threads)
+        quick, count = self.accelerated(module, precision, len(images)), choose_threads(threads)
 
         def work(pixels: Tensor) -> Any:
             with self.inference(precision, count):  # left again before the caller's code runs

@@ -1,10 +1,11 @@
 """A network in ONNX's operators. PyTorch's exporter would fix the image size at the adaptive pool, and unroll LRN."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 from torch import Tensor, nn
 
 from plainnet.errors import PlainnetError
@@ -13,31 +14,43 @@ from plainnet.model.model import Model
 _OPSET, _IR_VERSION = 17, 8
 _ACTIVATIONS = {nn.ReLU: "Relu", nn.Tanh: "Tanh", nn.Sigmoid: "Sigmoid"}
 _FLOAT = onnx.TensorProto.FLOAT
+_LENGTH_DELIMITED = 2
+Pieces = list[bytes | memoryview]
 
 
-def to_onnx(model: Model, metadata: dict[str, str]) -> onnx.ModelProto:
-    """Each layer's output has the layer's name."""
+def to_onnx(model: Model, metadata: dict[str, str]) -> Pieces:
+    """The file's content. Each layer's output has the layer's name."""
     images = helper.make_tensor_value_info("images", _FLOAT, ["batch", 3, "height", "width"])
     logits = helper.make_tensor_value_info("logits", _FLOAT, ["batch", len(model.classes)])
-    whole = helper.make_model(
-        helper.make_graph([], model.architecture, [images], [logits]),
-        opset_imports=[helper.make_opsetid("", _OPSET)],
-        ir_version=_IR_VERSION,
-        producer_name="plainnet",
-    )
-    helper.set_model_props(whole, metadata)
-    graph = _Graph(whole.graph)
+    heading = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=[{"version": _OPSET}], producer_name="plainnet")
+    helper.set_model_props(heading, metadata)
+    graph = _Graph(helper.make_graph([], model.architecture, [images], [logits]))
     mean, std = np.array([model.preprocessing.mean, model.preprocessing.std], np.float32)[..., None, None]
     x = graph.add("Div", graph.add("Sub", "images", mean), std)
     for name in model.net.layer_paths:
         x = graph.rename_last(name) if _add_layer(graph, model.net.layer(name), x) != x else x
     graph.rename_last("logits")
-    return whole
+    return _with_field(heading, "graph", graph.pieces())
+
+
+def _with_field(message: Any, name: str, content: Pieces) -> Pieces:
+    """`message`, encoded with one more field. Protobuf itself would copy the weights three times."""
+    size, varint = sum(map(len, content)), []
+    while size > 127:
+        size, low = divmod(size, 128)
+        varint.append(128 + low)
+    tag = 8 * message.DESCRIPTOR.fields_by_name[name].number + _LENGTH_DELIMITED
+    return [message.SerializeToString(), bytes([tag, *varint, size]), *content]
 
 
 class _Graph:
     def __init__(self, proto: onnx.GraphProto) -> None:
         self.proto = proto
+        self.constants: list[Pieces] = []
+
+    def pieces(self) -> Pieces:
+        constants = (_with_field(onnx.GraphProto(), "initializer", constant) for constant in self.constants)
+        return [self.proto.SerializeToString(), *chain(*constants)]
 
     def add(self, operator: str, *inputs: Any, **attributes: Any) -> str:
         """Inputs are the names of earlier outputs, or constants. Returns the new output's name."""
@@ -51,7 +64,9 @@ class _Graph:
 
     def _constant(self, value: Any) -> str:
         array = value.detach().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
-        self.proto.initializer.append(numpy_helper.from_array(array, name := f"c{len(self.proto.initializer)}"))
+        name, kind = f"c{len(self.constants)}", helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=kind)
+        self.constants.append(_with_field(tensor, "raw_data", [array.ravel().data.cast("B")]))
         return name
 
 

@@ -56,6 +56,8 @@ def _finish(
         training_images=pack_digests(np.concatenate([dataset.signatures(splits["train"]), training_digests(start)])),
     )
     trainer = Trainer(settings, list(dataset.classes), data.train, data.validation, start)
+    if start is not None:
+        start.net.to("meta")  # its weights have been copied
     with interruptions.deferred():
         history = _train_epochs(folder, trainer, provenance, interruptions)
     temperature, model = trainer.calibrate(), _model_after(trainer, provenance, history)

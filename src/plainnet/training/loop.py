@@ -98,6 +98,7 @@ class Trainer:
         if descends := bool(self.stepper.optimisers):
             factor = self._descend(history, advance)
         if recipe.last_head_penalty is not None and len(history) + 1 == recipe.epochs:
+            self.stepper.free_buffers()
             fitted = self._fit_head(last, recipe.last_head_penalty, lambda done: advance(0 if descends else done))
             self._totals = self._totals if descends else fitted * images / last
 
@@ -199,11 +200,8 @@ class Trainer:
         for name, tensor in state.items() if processes.team().size > 1 else ():
             if name.endswith(("running_mean", "running_var")):  # each process has seen its own images
                 processes.total(tensor).div_(processes.team().size)
-        if (
-            not torch.stack([tensor.sum().to(self.device) for tensor in (self._totals, *state.values())])
-            .isfinite()
-            .all()
-        ):
+        sums = torch.stack([tensor.sum().to(self.device) for tensor in (self._totals, *state.values())])
+        if not sums.isfinite().all():
             raise NotFiniteError("the loss or a weight is NaN or infinite")
         return Partway(self._steps, *self._totals.tolist(), time.perf_counter() - self._started)  # type: ignore[call-arg]
 

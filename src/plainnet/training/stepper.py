@@ -48,6 +48,9 @@ class Stepper:
             quick = cuda.Compiled(net, graphs=team == 1 and self.batch_size <= settings.images_per_pass)
         return quick if team == 1 else DistributedDataParallel(quick, broadcast_buffers=False)
 
+    def free_buffers(self) -> None:
+        vars(self).pop("_quick", None)
+
     def step(self, pixels: Tensor, labels: Tensor, whole: int, rate_factor: float) -> Tensor:
         """On this process's share of a batch of `whole` images. Returns the whole batch's summed loss and hits."""
         if whole < processes.team().size:

@@ -6,12 +6,13 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import numba
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
 
 from plainnet.cache import cache_folder
 from plainnet.engine.cpu.simd import floats_type
@@ -37,20 +38,45 @@ def numba_type(annotation: Any) -> Any:
     return types.BaseTuple.from_types([numba_type(field) for field in get_type_hints(annotation).values()], annotation)
 
 
-def kernel(job_type: type) -> Callable[[Callable[..., None]], Any]:
-    """Compile `function(jobs, task, scratch)`, which does one task of `jobs[0]`, for `threads.run`."""
+class Compiled:
+    """A C-callable function. It is read from the cache, or else compiled, when it is first needed."""
+
+    def __init__(self, function: Callable[..., None], signature: Any) -> None:
+        self.function, self.signature = function, signature
+
+    @cached_property
+    def code(self) -> Any:
+        with global_compiler_lock:  # Numba's cache folder is one setting for all threads
+            folder = _kernel_folder()
+            kept = list(folder.glob(f"*/*.{self.function.__name__}-*")) if folder else []
+            if not kept:
+                _announce(folder)
+            try:
+                return self._compile(folder)
+            except Exception:  # a power cut can leave the cache's files short, and a full disk can refuse them
+                for file in kept:
+                    with suppress(OSError):
+                        file.unlink()
+                return self._compile(None)
+
+    def _compile(self, folder: Path | None) -> Any:
+        users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        try:
+            return numba.cfunc(self.signature, cache=folder is not None, **_OPTIONS)(self.function)
+        finally:
+            numba.config.CACHE_DIR = users_folder
+
+
+def kernel(job_type: type) -> Callable[[Callable[..., None]], Compiled]:
+    """For `function(jobs, task, scratch)`, which does one task of `jobs[0]` for `threads.run`."""
     signature = types.void(types.CPointer(numba_type(job_type)), types.int64, floats_type)
-    return lambda function: compile_function(function, signature)
+    return lambda function: Compiled(function, signature)
 
 
-def compile_function(function: Callable[..., None], signature: Any) -> Any:
-    """A C-callable function, from the cache if it is there."""
-    folder, users_folder = _kernel_folder(), numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(folder)
-    try:
-        return numba.cfunc(signature, cache=folder is not None, **_OPTIONS)(function)
-    finally:
-        numba.config.CACHE_DIR = users_folder
+@cache
+def _announce(folder: Path | None) -> None:
+    advice = "Each is compiled only once" if folder else "To keep them, set PLAINNET_CACHE to a writable folder"
+    logging.getLogger("plainnet").warning("Compiling CPU kernels for this processor. %s.", advice)
 
 
 @cache
@@ -60,12 +86,6 @@ def _kernel_folder() -> Path | None:
     build = (__file__, sys.version, numba.__version__, numba.config.CPU_NAME, FEATURES)
     digest = hashlib.sha256(sources + repr(build).encode()).hexdigest()[:16]
     folder = Path(numba.config.CACHE_DIR or cache_folder()) / "kernels" / digest
-    log = logging.getLogger("plainnet")
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK):
-        log.warning("Compiling the CPU kernels. To do so only once, set PLAINNET_CACHE to a writable folder.")
-        return None
-    if not any(folder.iterdir()):
-        log.warning("Compiling the CPU kernels for this processor. This happens once.")
-    return folder
+    return folder if os.access(folder, os.W_OK) else None

@@ -13,7 +13,7 @@ from typing import Any, get_type_hints
 import torch
 from numba import types
 
-from plainnet.engine.cpu.jit import compile_function
+from plainnet.engine.cpu.jit import Compiled
 from plainnet.engine.cpu.memory import Workspace
 from plainnet.engine.cpu.simd import call_kernel, floats_at, take_ticket
 
@@ -29,7 +29,7 @@ def _work(team: Any) -> None:
         task = take_ticket(team, _NEXT_TASK)
 
 
-_worker = compile_function(_work, types.void(types.CPointer(types.int64)))
+_worker = Compiled(_work, types.void(types.CPointer(types.int64)))
 
 
 @cache
@@ -59,11 +59,12 @@ def _append_words(job: tuple[Any, ...], words: list[int]) -> list[int]:
     return words
 
 
-def run(kernel: Any, job: tuple[Any, ...], tasks: int, workspace: Workspace, scratch_size: int = 0) -> None:
+def run(kernel: Compiled, job: tuple[Any, ...], tasks: int, workspace: Workspace, scratch_size: int = 0) -> None:
     """Call `kernel` for tasks 0 to `tasks` - 1. Each thread gets `scratch_size` floats of its own."""
     threads = torch.get_num_threads() if tasks > 1 else 1  # the whole team: OpenMP ends threads that are left out
     scratch = workspace.scratch(threads * scratch_size) if scratch_size else None
-    words = array("q", _append_words(job, _append_words((0, 0, tasks, kernel.address, 0, scratch, scratch_size), [])))
+    team = (0, 0, tasks, kernel.code.address, 0, scratch, scratch_size)
+    words = array("q", _append_words(job, _append_words(team, [])))
     if workspace.launches is not None:
         workspace.launches.append((words, threads))
     start(words, threads)
@@ -73,13 +74,13 @@ def start(words: "array[int]", threads: int) -> None:
     """`words` are the team's counters and settings, and then the job."""
     address = words.buffer_info()[0]
     words[_NEXT_TASK], words[_NEXT_WORKER], words[_JOB] = 0, 0, address + (_SCRATCH_SIZE + 1) * words.itemsize
-    team = ctypes.cast(address, _WORDS)
+    team, worker = ctypes.cast(address, _WORDS), _worker.code
     if threads == 1:
-        _worker.ctypes(team)
+        worker.ctypes(team)
     elif parallel := _openmp_parallel():
-        parallel(_worker.address, team, threads, 0)
+        parallel(worker.address, team, threads, 0)
     else:
         with ThreadPoolExecutor(threads - 1) as pool:
             for _ in range(threads - 1):
-                pool.submit(_worker.ctypes, team)
-            _worker.ctypes(team)
+                pool.submit(worker.ctypes, team)
+            worker.ctypes(team)
