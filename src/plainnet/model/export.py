@@ -22,7 +22,7 @@ def export(model: Model | ModelSource, path: str | os.PathLike[str]) -> float:
     """The graph takes float32 RGB in 0..1, (batch, 3, height, width), and gives logits. Returns their error."""
     target = output_path(path, ".onnx", "The exported file's name")
     if not all(map(find_spec, ("onnx", "onnxruntime"))):
-        raise PlainnetError("Exporting needs onnx and onnxruntime: pip install 'plainnet[export]'.")
+        raise PlainnetError("Exporting needs two more packages: pip install onnx onnxruntime.")
     from plainnet.model.onnx_graph import to_onnx
 
     model = as_model(model)
