@@ -21,7 +21,7 @@ SETTINGS = {"arch": "alexnet_cifar", "width": 0.25, "dropout": 0, "recipe": "cla
 SETTINGS |= {"images_per_pass": 4, "colour_noise": 0.1, "precision": "exact", "device": "cpu", "epochs": 2}
 
 SCRIPT = """
-import json, sys
+import json, pathlib, sys
 import plainnet
 from plainnet import cli, processes
 from plainnet.model import stream
@@ -39,6 +39,7 @@ with processes.joined():
     except plainnet.PlainnetError as error:
         with open(f"saw-{processes.team().rank}.json", "w") as file:
             json.dump([score, str(error)], file)
+assert not any("gloo" in file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm"))
 """
 
 
@@ -47,6 +48,7 @@ def torchrun(count, *arguments):
     command[3:3] = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     environment = os.environ | {
         "OMP_NUM_THREADS": "1",
+        "PYTHONWARNINGS": "error::FutureWarning",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

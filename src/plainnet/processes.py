@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import wraps
+from importlib import import_module
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -49,6 +50,8 @@ def joined() -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
         return
+    # Imported any later, it keeps the group in its default arguments, and gloo's threads then abort the exit.
+    import_module("torch.distributed.nn")
     has_cards = torch.cuda.is_available() and distributed.is_nccl_available()
     if has_cards:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())

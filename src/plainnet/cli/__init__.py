@@ -17,20 +17,24 @@ _SECONDS_FOR_THE_FIRST_TO_SPEAK = 3
 
 
 def main() -> None:
-    # Searching all of PyTorch's objects for garbage, while it loads and again at exit, is a third of a short command.
-    gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the console cannot show is no error
     has_company = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE") != "1"
     try:
-        _run_together() if has_company else app(prog_name="plainnet")
+        _run_together() if has_company else _run_alone()
     except (PlainnetError, OSError, MemoryError) as error:
         if has_company and os.environ.get("RANK") != "0":  # if the first has the same error, torchrun ends this one
             time.sleep(_SECONDS_FOR_THE_FIRST_TO_SPEAK)
         message = "The machine ran out of memory. Close other programs, or give it less data."
         print(f"Error: {message if isinstance(error, MemoryError) else printable(error)}", file=sys.stderr)
         sys.exit(2)
+
+
+def _run_alone() -> None:
+    # Searching all of PyTorch's objects for garbage, while it loads and again at exit, is a third of a short command.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
+    app(prog_name="plainnet")
 
 
 def _run_together() -> None:

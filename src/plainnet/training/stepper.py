@@ -1,9 +1,11 @@
 """One update of the weights from one batch, however many passes and processes the batch is spread over."""
 
+import inspect
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +48,7 @@ class Stepper:
         quick: nn.Module = accelerate(net, settings.precision)
         if self.uses_autocast and not self.scaler.is_enabled() and work > _MULTIPLY_ADDS_THAT_REPAY_COMPILING:
             quick = cuda.Compiled(net, graphs=team == 1 and self.batch_size <= settings.images_per_pass)
-        return quick if team == 1 else DistributedDataParallel(quick, broadcast_buffers=False)
+        return quick if team == 1 else _in_every_process(quick)
 
     def free_buffers(self) -> None:
         vars(self).pop("_quick", None)
@@ -91,3 +93,10 @@ class Stepper:
             for weight in (weight for group in optimiser.param_groups for weight in group["params"]):
                 for key, blank in blank_state(optimiser, weight).items():
                     yield f"{key}.{names[weight]}", optimiser.state[weight], key, blank
+
+
+def _in_every_process(net: nn.Module) -> DistributedDataParallel:
+    """Each process keeps its own running statistics. The option for that has two names, by PyTorch's version."""
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(net, **options)
