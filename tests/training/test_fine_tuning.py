@@ -1,4 +1,5 @@
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from plainnet.training.loss import Loss
 def public(monkeypatch):
     """A small stand-in for the public VGG16."""
     model, asked = untrained_model("vgg16", ["a", "b"], size=72, width=0.125, dense=(32, 32)), []
-    monkeypatch.setattr("plainnet.training.run.load_public", lambda name: asked.append(name) or model)
+    monkeypatch.setattr("plainnet.training.run.load_public", lambda name: asked.append(name) or deepcopy(model))
     model.asked = asked
     return model
 

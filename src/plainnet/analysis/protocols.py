@@ -76,9 +76,8 @@ def dense_logits(net: Network, images: Tensor) -> Tensor:
     """VGG, section 3.2: the dense layers act as convolutions on the whole last map, and their scores are averaged."""
     side = unroll(net.architecture, 1)[0][-1].shape[-1]  # of the last map, for an input of the training size
     maps = net.features(images)
-    windows = (
-        maps.unfold(2, side, 1).unfold(3, side, 1).permute(0, 2, 3, 1, 4, 5)
-    )  # (image, row, column, C, side, side)
+    # (image, row, column, channel, side, side)
+    windows = maps.unfold(2, side, 1).unfold(3, side, 1).permute(0, 2, 3, 1, 4, 5)
     scores = net.classifier(net.avgpool(windows.flatten(0, 2).contiguous()).flatten(1))
     return scores.unflatten(0, (len(images), -1)).mean(1)
 

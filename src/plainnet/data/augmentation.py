@@ -59,9 +59,8 @@ def shift(pixels: Tensor, shifts: np.ndarray, mirrored: np.ndarray, border: str)
     sources = np.stack([places + shifts[:, :1], np.where(mirrored[:, None], places[::-1], places) + shifts[:, 1:]])
     reflected = side - 1 - abs(side - 1 - abs(sources))
     down, across = send(reflected, pixels.device)
-    index = (torch.arange(count, device=pixels.device)[:, None, None] * side + down[:, :, None]) * side + across[
-        :, None
-    ]
+    rows = torch.arange(count, device=pixels.device)[:, None] * side + down
+    index = rows[:, :, None] * side + across[:, None]
     moved = pixels.view(-1, 3).index_select(0, index.flatten()).view(pixels.shape)
     return moved.mul_(_where_both(sources == reflected, pixels.device)) if border == "black" else moved
 

@@ -6,15 +6,16 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, lru_cache
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageOps
 
 from plainnet.data.deep import MOST_PIXELS, DeepImage, Levels, from_samples, levels_for, read_deep_png, read_deep_tiff
+from plainnet.data.srgb import to_srgb
 from plainnet.errors import PlainnetError, UnknownLevelsError, UnreadableImageError
 
 # Not all of Pillow's formats: some of the others hand the file to an outside program.
@@ -68,7 +69,7 @@ def open_image(source: ImageSource, levels: Levels | None = None, scale: int | N
     if levels is not None and image.span.kind not in levels:
         raise UnknownLevelsError(f"The image {name_of(source)} has more than 8 bits, and the model states no range.")
     with _naming_failures(source):
-        return _to_srgb(ImageOps.exif_transpose(image.scaled(*(levels or levels_for([image.span]))[image.span.kind])))
+        return to_srgb(ImageOps.exif_transpose(image.scaled(*(levels or levels_for([image.span]))[image.span.kind])))
 
 
 def decode(source: ImageSource, scale: int | None = None) -> Image.Image | DeepImage:
@@ -178,7 +179,7 @@ def _from_file(file: IO[bytes], scale: int | None) -> Image.Image | DeepImage:
 
 
 def _from_pillow(image: Image.Image) -> Image.Image | DeepImage:
-    return from_samples(np.asarray(image), image.info) if image.mode[0] in "IF" else _to_srgb(image)
+    return from_samples(np.asarray(image), image.info) if image.mode[0] in "IF" else to_srgb(image)
 
 
 def _from_array(array: np.ndarray) -> Image.Image | DeepImage:
@@ -193,33 +194,4 @@ def _from_array(array: np.ndarray) -> Image.Image | DeepImage:
     if array.dtype != np.uint8:
         found = f"{array.dtype} from {array.min()} to {array.max()}"
         raise PlainnetError(f"An image array must hold uint8, uint16, or floats from 0 to 1, not {found}.")
-    return _to_srgb(Image.fromarray(array))
-
-
-def _to_srgb(image: Image.Image) -> Image.Image:
-    profile, opacity = image.info.get("icc_profile"), None
-    if image.has_transparency_data:
-        image = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
-        opacity, image = image.getchannel("A"), image.convert(image.mode[:-1])
-    if image.mode not in ("RGB", "L", "CMYK"):
-        image = image.convert("RGB")
-    if isinstance(profile, bytes) and (transform := _transform_to_srgb(profile, image.mode)):
-        image = transform.apply(image)
-    image = image if image.mode == "RGB" else image.convert("RGB")
-    return image if opacity is None else Image.composite(image, Image.new("RGB", image.size, "white"), opacity)
-
-
-@lru_cache(maxsize=16)
-def _transform_to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for a profile that is broken or made for other channels, which viewers ignore too, and for sRGB itself."""
-    try:
-        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
-    except ImageCms.PyCMSError:
-        return None
-    # Applying a profile takes longer than decoding, and the commonest ones only round.
-    return None if mode == "RGB" and _largest_change(transform) <= 1 else transform
-
-
-def _largest_change(transform: ImageCms.ImageCmsTransform) -> int:
-    colours = 15 * np.indices((18, 18, 18)).reshape(3, 1, -1).T
-    return abs(np.asarray(transform.apply(Image.fromarray(colours.astype(np.uint8)))) - colours).max()
+    return to_srgb(Image.fromarray(array))

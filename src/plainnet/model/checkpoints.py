@@ -68,10 +68,8 @@ def recognise(found: Mapping[str, Tensor], origin: Path, arch: str | None) -> Re
             net = build(name, classes, **options.given())
         expected = net.state_dict()
         renamed = _rename(tensors, layers, net, features_by_order=arch is not None)
-        counters = {
-            key: torch.tensor(0) for key in expected if key.endswith("num_batches_tracked")
-        }  # old files lack them
-        renamed = counters | renamed
+        counters = {key: torch.tensor(0) for key in expected if key.endswith("num_batches_tracked")}
+        renamed = counters | renamed  # old files lack them
         if (problem := first_mismatch(renamed, expected)) is None:
             return Recognised(name, options, classes, renamed, dense)
         agreeing = sum(key in renamed and renamed[key].shape == tensor.shape for key, tensor in expected.items())

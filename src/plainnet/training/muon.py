@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plainnet.engine import cuda
+
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 _STEPS = 3
 
@@ -45,7 +47,7 @@ def _diagonal(square: Tensor) -> Tensor:
 def quickest_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 where the hardware has it. Emulated, it is far slower than float32."""
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        native = cuda.sixteen_bit_type() is torch.bfloat16
     else:
         native = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return torch.bfloat16 if native else torch.float32

@@ -163,15 +163,8 @@ def _or_zeros(builder: Any, pointers: Iterator[Any], bits: Any, zeros: Any) -> I
 def _emit_prefetch(builder: Any, pointer: Any) -> None:
     """Ask for a line in the second-level cache. Any address is safe."""
     read, second_level, data = INT32(0), INT32(2), INT32(1)
-    simd.emit_call(
-        builder,
-        "llvm.prefetch.p0",
-        ir.VoidType(),
-        builder.bitcast(pointer, cgutils.voidptr_t),
-        read,
-        second_level,
-        data,
-    )
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    simd.emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, data)
 
 
 prefetch = instruction(types.void, floats_type)(_emit_prefetch)
