@@ -24,7 +24,7 @@ def test_figures_agree_with_scikit_learn(classes, seed):
         probabilities=probabilities,
     )
     predicted, ours, score = probabilities.argmax(1), outcomes.by_class(), outcomes.score()
-    expected = metrics.precision_recall_fscore_support(labels, predicted, zero_division=np.nan)
+    expected = metrics.precision_recall_fscore_support(labels, predicted, average=None, zero_division=np.nan)
     np.testing.assert_allclose([ours.precision, ours.recall, ours.f1, ours.images], expected)
     for label in range(classes):
         assert ours.auc[label] == pytest.approx(metrics.roc_auc_score(labels == label, probabilities[:, label]))
