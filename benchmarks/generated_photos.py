@@ -20,7 +20,8 @@ def make_tree(root: Path, files: int, classes: int = 1000) -> Path:
     scenes = [Image.fromarray((x + random.normal(0, 9, (800, 1200, 1))).clip(0, 255).astype("u1")) for x in enlarged]
     photos = []
     for index in range(min(files, _PHOTOS)):
-        (left, top), (width, height) = random.integers((700, 300)), (375, 500) if index % 5 == 0 else (500, 375)
+        left, top = random.integers((700, 300)).tolist()
+        width, height = (375, 500) if index % 5 == 0 else (500, 375)
         scenes[index % 2].crop((left, top, left + width, top + height)).save(file := io.BytesIO(), "JPEG", quality=95)
         photos.append(bytearray(file.getvalue()))
 
