@@ -25,6 +25,13 @@ def test_only_changed_files_are_checked_again(opened):
     assert len(read_dataset("data").skipped) == 1 and opened == ["000.png"]
 
 
+def test_hashes_from_another_way_of_decoding_are_not_reused(opened, monkeypatch):
+    read_dataset("data")
+    monkeypatch.setattr(survey, "DECODING", "another")
+    read_dataset("data")
+    assert len(opened) == 240
+
+
 @pytest.mark.parametrize("kept", [0, 50, 999])
 def test_a_damaged_record_only_costs_time(opened, kept):
     first = read_dataset("data")

@@ -12,12 +12,15 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
+import PIL
 from PIL import Image, ImageOps
 
 from plainnet.data.deep import MOST_PIXELS, DeepImage, Levels, from_samples, levels_for, read_deep_png, read_deep_tiff
 from plainnet.data.srgb import to_srgb
 from plainnet.errors import PlainnetError, UnknownLevelsError, UnreadableImageError
 
+DECODING = (PIL.__version__, 2)
+"""Caches are named after it, so raise the number whenever a file decodes to other pixels."""
 # Not all of Pillow's formats: some of the others hand the file to an outside program.
 _FORMATS = {
     "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo"),

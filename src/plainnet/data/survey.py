@@ -7,13 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import PIL
 
 from plainnet import processes
 from plainnet.cache import cache_folder, holding
 from plainnet.data.dataset import Dataset, Listing, Sample, Skipped
 from plainnet.data.deep import DeepImage, Span
-from plainnet.data.images import decode, name_of
+from plainnet.data.images import DECODING, decode, name_of
 from plainnet.data.tree import content_of, stamp_of
 from plainnet.errors import PlainnetError, UnreadableImageError
 from plainnet.files import write_file
@@ -39,7 +38,7 @@ _FEWEST_REMEMBERED, _MOST_WARNINGS, _SECONDS_BETWEEN_SAVES = 100, 10, 60
 def survey(listing: Listing, location: str, threads: int) -> Dataset:
     """Files that have not changed since an earlier survey of `location`, even a stopped one, are not read again."""
     images, keys = list(listing.images), np.array([_key(image) for image in listing.images], np.uint64)
-    memory = cache_folder() / "surveys" / f"{_digest(ascii((location, PIL.__version__)).encode()):016x}.npy"
+    memory = cache_folder() / "surveys" / f"{_digest(ascii((location, DECODING)).encode()):016x}.npy"
     if np.count_nonzero(keys) < _FEWEST_REMEMBERED:
         facts, good, failures = _examine_all(images, keys, None, threads)
     else:

@@ -72,12 +72,7 @@ class Executor:
 
     def run_steps(self, steps: Sequence[Step], x: Tensor, result: Layout) -> Tensor:
         """`result` is the layout that PyTorch would give."""
-        from plainnet.engine.cpu import (
-            block,
-            neighbourhood,
-            packing,
-            replay,
-        )  # not before need, as Numba is slow to load
+        from plainnet.engine.cpu import block, neighbourhood, packing, replay  # late, as Numba is slow to load
 
         layout, first, workspace = Layout(x.shape, x.stride()), steps[0], self._workspace
         if isinstance(first, Block) and first.stride > 1:

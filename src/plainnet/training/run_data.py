@@ -6,11 +6,11 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import PIL
 import torch
 from torch import Tensor
 
 from plainnet.data.dataset import UNSPLIT, Dataset
+from plainnet.data.images import DECODING
 from plainnet.data.store import Decoder, keep
 from plainnet.training.settings import Settings
 
@@ -30,7 +30,7 @@ class RunData:
 
 def decode(dataset: Dataset, splits: dict[str, np.ndarray], settings: Settings) -> RunData:
     preprocessing, scale = settings.preprocessing, settings.recipe.augmentation.stored_scale(settings.preprocessing)
-    method = ascii((settings.data, preprocessing.fit, preprocessing.levels, PIL.__version__))
+    method = ascii((settings.data, preprocessing.fit, preprocessing.levels, DECODING))
     whole = partial(preprocessing.rescale, scale=scale)
     for_training = Decoder(whole, f"{method} at {scale}", preprocessing.rescaled_bytes(dataset.sizes, scale))
     for_validation = Decoder(preprocessing.view, f"{method}: {preprocessing.describe()}", 3 * preprocessing.size**2)
