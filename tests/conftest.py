@@ -1,12 +1,17 @@
+import os
+import sys
+
 import hypothesis
 import pytest
 import torch
 from samples import make_images, write_folders
 
 import plainnet
+from plainnet.cli import main
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
-hypothesis.settings.load_profile("seeded")
+hypothesis.settings.register_profile("emulated", hypothesis.settings.get_profile("seeded"), max_examples=9)
+hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 
 @pytest.fixture(autouse=True)
@@ -25,3 +30,14 @@ def photos(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained(photos, tmp_path_factory):
     return plainnet.train(photos, epochs=3, out=tmp_path_factory.mktemp("runs") / "colours", device="cpu", quiet=True)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["plainnet", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

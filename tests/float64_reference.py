@@ -1,8 +1,10 @@
 """Check the engine against PyTorch in float64, output and gradients alike."""
 
 import copy
+import math
 
 import torch
+from hypothesis import settings
 from torch import nn
 from torch.nn import functional as F
 
@@ -10,6 +12,13 @@ import plainnet
 
 TOLERANCE = 1e-5
 TOLERANCES = {"exact": TOLERANCE, "fast": 4e-3}
+
+
+def examples(count):
+    """So many in the usual profile, and fewer in proportion under an emulator."""
+    return settings(
+        max_examples=math.ceil(count * settings().max_examples / settings.get_profile("seeded").max_examples)
+    )
 
 
 def relative_error(found, expected):

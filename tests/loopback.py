@@ -1,45 +1,92 @@
-"""A file server on this machine that redirects, as the real hosts do, and can be told to fail."""
+"""Servers on this machine that answer as the real hosts do, and can be told to fail."""
 
 import hashlib
+import re
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
-from pathlib import Path
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import PurePosixPath
+
+COMMIT = "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f"
 
 
 class Handler(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        if not self.path.startswith("/moved/"):
-            self.send_response(302)
-            self.send_header("Location", f"/moved{self.path}")
-            self.end_headers()
-            return None
-        content = self.server.files.get(Path(self.path).name, b"")
-        self.send_response(404 if self.server.fault == "missing" or not content else 200)
-        self.send_header("ETag", hashlib.sha256(content).hexdigest())
-        self.send_header("X-Repo-Commit", "0" * 40)
-        if self.server.fault != "cut with no length":
-            self.send_header("Content-Length", str(len(content)))
+    def answer(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
         self.end_headers()
-        return content
+        if self.command == "GET":
+            self.wfile.write(body)
 
-    def do_GET(self):
-        if content := self.do_HEAD():
-            fault = self.server.fault
-            self.server.served += 1
-            self.wfile.write(content[::-1] if fault == "changed" else content[:100] if "cut" in fault else content)
+    def do_HEAD(self):
+        self.do_GET()
 
     def log_message(self, *arguments):
         pass
 
 
+class Files(Handler):
+    """Redirects once, and serves ranges."""
+
+    def do_GET(self):
+        server, name = self.server, PurePosixPath(self.path).name
+        if not self.path.startswith("/moved/"):
+            return self.answer(302, {"Location": f"/moved{self.path}", "Content-Length": 0})
+        if server.fault == "missing" or name not in server.files:
+            return self.answer(404, {"Content-Length": 0})
+        content = server.files[name][::-1] if server.fault == "changed" else server.files[name]
+        asked = re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", "")) if server.has_ranges else None
+        start = int(asked[1]) if asked else 0
+        server.starts += [start] * (self.command == "GET")
+        server.tokens.append(self.headers.get("Authorization"))
+        if start >= len(content):
+            return self.answer(416, {"Content-Range": f"bytes */{len(content)}", "Content-Length": 0})
+        headers = {"Content-Range": f"bytes {start}-{len(content) - 1}/{len(content)}"} if asked else {}
+        if server.fault != "no length":
+            headers["Content-Length"] = len(content) - start
+        end = min(server.ends_at, start + server.most_at_once)
+        return self.answer(206 if asked else 200, headers, content[start:end])
+
+
+class Hub(Handler):
+    """Hugging Face's, for a file that is stored in Xet. Its ETags are not the file's SHA-256; X-Linked-Etag is."""
+
+    def do_GET(self):
+        storage, name = self.server.storage, PurePosixPath(self.path).name
+        if storage.fault == "missing" or name not in storage.files:
+            return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT, "Content-Length": 0})
+        content, repository = storage.files[name], self.path.partition("/resolve/")[0]
+        token_route = f"{self.server.url}api/models{repository}/xet-read-token/{COMMIT}"
+        headers = {
+            "X-Repo-Commit": COMMIT,
+            "X-Linked-Etag": f'"{hashlib.sha256(content).hexdigest()}"',
+            "X-Linked-Size": len(content),
+            "X-Xet-Hash": hashlib.sha256(content[:4096]).hexdigest()[::-1],
+            "Link": f'<{token_route}>; rel="xet-auth"',
+            "Content-Length": 0,
+        }
+        if "xet-fileinfo" in self.headers.get("Accept", ""):
+            return self.answer(200, headers)
+        return self.answer(302, headers | {"Location": f"{storage.url}moved/{name}"})
+
+
 @contextmanager
-def serving(files):
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.fault, server.served = files, "", 0
+def _listening(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}/"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             yield server
         finally:
             server.shutdown()
+
+
+@contextmanager
+def serving(files):
+    """`starts` records where each transfer began. A transfer breaks at `ends_at`, or after `most_at_once` bytes."""
+    with _listening(Files) as server, _listening(Hub) as hub:
+        server.files, server.fault, server.starts, server.tokens = files, "", [], []
+        server.has_ranges, server.ends_at, server.most_at_once = True, 1 << 40, 1 << 40
+        server.hub_url, hub.storage = hub.url, server
+        yield server

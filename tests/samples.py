@@ -3,8 +3,10 @@
 import gzip
 import io
 import json
+import os
 import pickle
 import struct
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -104,6 +106,13 @@ def hollow_state(name, **options):
     with torch.device("meta"):
         state = plainnet.build(name, **options).state_dict()
     return {key: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape) for key, tensor in state.items()}
+
+
+def link(path, target):
+    with suppress(OSError, NotImplementedError):
+        Path(path).symlink_to(target)
+    if not os.path.islink(path):  # noqa: PTH114
+        pytest.skip("symbolic links cannot be made here")
 
 
 def snapshot(folder):

@@ -4,7 +4,7 @@ from pathlib import Path
 import plainnet
 
 SOURCE = Path(plainnet.__file__).parent
-DOWNWARDS = ["cli", "training", "analysis", "model", "data", "runtime", "engine", "nets"]
+DOWNWARDS = ["cli", "training", "analysis", "model", "data", "devices", "runtime", "engine", "nets"]
 
 
 def test_imports_point_one_way():

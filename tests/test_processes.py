@@ -64,6 +64,7 @@ def assert_same_weights(*runs):
     assert max((first[name] - second[name]).norm() / first[name].norm() for name in first) < 1e-3
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="torchrun needs libuv, which PyTorch for Windows is built without")
 def test_two_processes_do_the_work_of_one(photos):
     write_folders(Path("odd"), *make_images(7, seed=5))
     Path("odd/green/broken.png").write_bytes(b"")

@@ -20,6 +20,10 @@ class UnreadableImageError(PlainnetError):
         return f"Cannot read the image {self.name}: {self.reason}."
 
 
+class ChangedImageError(UnreadableImageError):
+    """It is no longer the image that was checked."""
+
+
 class WriteError(PlainnetError):
     """The disk is full, or the place is read-only."""
 
@@ -36,5 +40,5 @@ class UnknownLevelsError(PlainnetError):
 
 
 def check_choice(setting: str, value: object, choices: Collection[str]) -> None:
-    if value not in choices:
+    if not isinstance(value, str) or value not in choices:
         raise PlainnetError(f"Unknown {setting} {value!r}. Choose from: {', '.join(choices)}.")

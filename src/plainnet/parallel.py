@@ -1,15 +1,19 @@
 """Spread work on images over threads. Processes would need a guarded script, and a copy of the data each."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import copy_context
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 _ITEMS_PER_THREAD = 16
 _SHORTEST_SHARED_SECONDS = 5e-4  # quicker items are mostly Python, and threads only queue for the interpreter
+_lock = threading.Lock()
+_entered: dict[tuple[Any, ...], tuple[int, ExitStack]] = {}
 
 
 def in_parallel(function: Callable[[Item], Outcome], items: Sequence[Item], threads: int) -> Iterator[Outcome]:
@@ -32,3 +36,26 @@ def one_ahead(function: Callable[[Item], Outcome], items: Sequence[Item]) -> Ite
             following = next(made, None)
             yield current.result()
             current = following
+
+
+@contextmanager
+def shared(change: Callable[..., AbstractContextManager[Any]], *arguments: Any) -> Iterator[None]:
+    """Enter `change(*arguments)` for the first thread that comes, and leave it after the last.
+
+    If each thread saved and restored shared state by itself, one could save what another had set, and keep it for ever.
+    """
+    key = change, *map(id, arguments)
+    with _lock:
+        users, undo = _entered.get(key) or (0, ExitStack())
+        if not users:
+            undo.enter_context(change(*arguments))
+        _entered[key] = users + 1, undo
+    try:
+        yield
+    finally:
+        with _lock:
+            users, undo = _entered.pop(key)
+            if users > 1:
+                _entered[key] = users - 1, undo
+            else:
+                undo.close()

@@ -1,6 +1,7 @@
 """Share a job among the processes that torchrun starts. Outside `joined`, all of this acts as one process would."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,6 +20,9 @@ Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 _PATIENCE = timedelta(hours=12)  # one machine may still be decoding ImageNet while the others are ready
+_PEER_HAS_GONE = re.compile(
+    "(closed|reset) by (remote )?peer|broken pipe|remote process exited|forcibly closed", re.IGNORECASE
+)
 
 
 class Team(NamedTuple):
@@ -55,16 +59,24 @@ def joined() -> Iterator[None]:
     has_cards = torch.cuda.is_available() and distributed.is_nccl_available()
     if has_cards:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    distributed.init_process_group("cpu:gloo,cuda:nccl" if has_cards else "gloo", timeout=_PATIENCE)
-    member = Team(distributed.get_rank(), distributed.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     try:
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if has_cards else "gloo", timeout=_PATIENCE)
+        member = Team(distributed.get_rank(), distributed.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         with _as(member), muted(member.rank > 0):
             yield
     except RuntimeError as error:
         if "gloo" not in str(error).lower() and not isinstance(error, distributed.DistError):
             raise
-        raise PlainnetError("Another process of this job has stopped. A run goes on with `plainnet resume`.") from error
+        raise PlainnetError(_explain_failure(str(error))) from error
     distributed.destroy_process_group()  # not after an error, when it might wait for the others
+
+
+def _explain_failure(report: str) -> str:
+    cause = " ".join(report.split())
+    if _PEER_HAS_GONE.search(cause):
+        return "Another process of this job has stopped. A run goes on with `plainnet resume`."
+    cure = " Start at most one process for each card, or use --device cpu." if "Duplicate GPU" in cause else ""
+    return f"The processes of this job cannot work together: {cause.rstrip('.')}.{cure}"
 
 
 def share(count: int) -> slice:

@@ -1,7 +1,10 @@
-"""The device, precision and thread count that a job runs with."""
+"""The precision and thread count that a job runs with."""
 
+import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 import joblib
 import numpy as np
@@ -11,23 +14,12 @@ from torch import Tensor
 from plainnet import processes
 from plainnet.engine import PRECISIONS
 from plainnet.errors import PlainnetError, check_choice
+from plainnet.parallel import shared
 
 MOST_THREADS = 1024
-
-
-def choose_device(name: str) -> torch.device:
-    """`auto` is the accelerator if there is one."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if name == "auto":
-        return accelerator or torch.device("cpu")
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise PlainnetError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, mps.") from None
-    present = accelerator and device.type == accelerator.type and (device.index or 0) < torch.accelerator.device_count()
-    if device.type != "cpu" and not present:
-        raise PlainnetError(f"PyTorch finds no {name} device on this machine. Use --device cpu.")
-    return device
+_MACHINE_IS_FULL = re.compile("can't allocate memory|not enough memory|bad[ _]alloc")  # POSIX, Windows, C++
+_ACCELERATOR_IS_FULL = re.compile("out of memory|Invalid buffer size|_STATUS_ALLOC_FAILED")
+_in_a_job = ContextVar("in_a_job", default=False)
 
 
 def choose_threads(threads: int | None) -> int:
@@ -60,18 +52,29 @@ def own_random_state(name: str) -> AbstractContextManager[None]:
 def computing(precision: str, threads: int | None) -> Iterator[None]:
     """Set PyTorch's global state for one job, and put it back afterwards."""
     check_choice("precision", precision, PRECISIONS)
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    earlier_threads, earlier_arithmetic = torch.get_num_threads(), convolutions.fp32_precision
-    torch.set_num_threads(choose_threads(threads))
-    convolutions.fp32_precision = "ieee" if precision == "exact" else "tf32"
-    earlier_search, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, precision == "fast"
-    try:
+    threads, earlier_threads = choose_threads(threads), torch.get_num_threads()
+    with ExitStack() as undo:
+        # A job within a job restores the outer one's settings. Of several threads' jobs, the last restores them.
+        undo.enter_context(_restoring_settings() if _in_a_job.get() else shared(_restoring_settings))
+        undo.callback(_in_a_job.reset, _in_a_job.set(True))
+        undo.callback(torch.set_num_threads, earlier_threads)  # each thread has a count of its own
+        torch.set_num_threads(threads)
+        torch.backends.cudnn.conv.fp32_precision = "ieee" if precision == "exact" else "tf32"  # type: ignore[attr-defined]
+        torch.backends.cudnn.benchmark = precision == "fast"
         with advising_on_memory("Close other programs, or use a smaller network, size or scale."):
             yield
+
+
+@contextmanager
+def _restoring_settings() -> Iterator[None]:
+    cudnn: Any = torch.backends.cudnn
+    threads, arithmetic, search = torch.get_num_threads(), cudnn.conv.fp32_precision, cudnn.benchmark
+    try:
+        yield
     finally:
-        torch.backends.cudnn.benchmark = earlier_search
-        torch.set_num_threads(earlier_threads)
-        convolutions.fp32_precision = earlier_arithmetic
+        torch.set_num_threads(threads)
+        cudnn.conv.fp32_precision = arithmetic
+        cudnn.benchmark = search
 
 
 @contextmanager
@@ -79,7 +82,7 @@ def advising_on_memory(cure: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        is_the_cards = isinstance(error, torch.OutOfMemoryError)
-        if not (is_the_cards or isinstance(error, MemoryError) or "can't allocate memory" in str(error)):
+        is_the_cards = isinstance(error, torch.OutOfMemoryError) or _ACCELERATOR_IS_FULL.search(str(error))
+        if not (is_the_cards or isinstance(error, MemoryError) or _MACHINE_IS_FULL.search(str(error))):
             raise
         raise PlainnetError(f"The {'accelerator' if is_the_cards else 'machine'} ran out of memory. {cure}") from error

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from plainnet.files import replacing
+from plainnet.outputs import remember_table
 
 
 def write_table(path: Path, rows: Iterable[Mapping[str, object]]) -> None:
@@ -15,6 +16,7 @@ def write_table(path: Path, rows: Iterable[Mapping[str, object]]) -> None:
             if index == 0:
                 table.writerow(map(_cell, row))
             table.writerow(map(_cell, row.values()))
+    remember_table(path)
 
 
 def _cell(value: object) -> object:

@@ -58,7 +58,7 @@ def test_a_class_missing_from_one_split_shifts_no_label(tmp_path):
     write_folders(tmp_path / "data" / "test", images[labels != 2], labels[labels != 2])  # blue sorts first
     model = plainnet.train("data", epochs=3)
     assert model.result.top1 == plainnet.evaluate(model, "data/test")["top1"] == 1
-    Path("data/test/red").rename("data/test/Red")
+    Path("data/test/red").rename("data/test/rose").rename("data/test/Red")  # Wine ignores a change of case alone
     with pytest.raises(plainnet.PlainnetError, match="'Red' is in the test split but has no training images"):
         plainnet.train("data")
 

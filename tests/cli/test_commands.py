@@ -12,18 +12,6 @@ from samples import snapshot
 
 import plainnet
 from plainnet import terminal
-from plainnet.cli import main
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["plainnet", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_help_imports_nothing_heavy():
@@ -180,7 +168,7 @@ def test_names_stay_text(command, trained, photos):
 def test_a_mistake_gets_one_message_and_changes_nothing(command, trained, photos, tmp_path, arguments, cause):
     Path("cut.tar.gz").write_bytes(Path(shutil.make_archive("whole", "gztar", photos)).read_bytes()[:9999])
     Path("cut.safetensors").write_bytes((trained.run / "model.safetensors").read_bytes()[:99_999])
-    Path("earlier.csv").write_text("keep")
+    Path("earlier.csv").write_text("path,label,probability,label_2,probability_2\n")
     Path("empty").mkdir()
     shutil.copy(photos / "red" / "000.png", "one.png")
     before = snapshot(tmp_path)

@@ -59,7 +59,7 @@ def test_a_meta_mat_that_would_crash_scipy():
     devkit("data")
     file, wnid = Path("data/ILSVRC2012_devkit_t12/data/meta.mat"), b"\x09\0\0\0" + ALL[0].encode()
     file.write_bytes(file.read_bytes().replace(b"\x10\0\0\0" + wnid, b"\xff\xff\0\0" + wnid))  # its type
-    with pytest.raises(PlainnetError, match=r"meta.mat is damaged"):
+    with pytest.raises(PlainnetError, match=r"meta.mat does not list the synsets"):
         read_dataset("data")
 
 

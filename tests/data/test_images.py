@@ -48,7 +48,11 @@ def test_the_format_comes_from_the_content():
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(png(IMAGE)[:99], "bad.png: .*truncated"), (b"text", "not an image"), (b"II*\0abcd", "damaged")],
+    [
+        (png(IMAGE)[:99], "bad.png: .*truncated"),
+        (b"text", "not an image"),
+        (b"II*\0abcd", "not one that the decoder knows"),
+    ],
 )
 def test_a_bad_file_is_named(content, message):
     Path("bad.png").write_bytes(content)

@@ -2,8 +2,10 @@
 
 import copy
 import io
+import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 from plainnet import PlainnetError, accelerate, build
@@ -139,6 +141,7 @@ def test_global_hooks_see_every_layer(net, x):
     assert set(seen) == set(net.modules())
 
 
+@mock.patch("plainnet.engine.patterns._FEWEST_CHANNEL_PAIRS", 0)
 @settings(max_examples=300)
 @given(
     shape=st.tuples(*[st.sampled_from([1, 2, 4])] * 4),
@@ -191,7 +194,8 @@ class RenamedConv(nn.Conv2d):
     pass
 
 
-def test_layers_are_matched_by_what_they_do(x, blocks):
+def test_layers_are_matched_by_what_they_do(x, blocks, monkeypatch):
+    monkeypatch.setattr("plainnet.engine.patterns._FEWEST_CHANNEL_PAIRS", 0)
     impostor = type("ReLU", (nn.ReLU,), {"forward": lambda self, x: x.abs()})
     patched = nn.ReLU()
     patched.forward = torch.sin
@@ -211,7 +215,7 @@ def test_layers_are_matched_by_what_they_do(x, blocks):
     "options", [{"stride": 2}, {"dilation": 2}, {"groups": 3}, {"padding": (1, 0)}, {"padding": 3}, {"kernel_size": 7}]
 )
 def test_other_convolutions_run_on_pytorch(x, options):
-    conv = nn.Conv2d(3, 6, **{"kernel_size": 3, **options})
+    conv = nn.Conv2d(3, 18, **{"kernel_size": 3, **options})
     assert torch.equal(accelerate(nn.Sequential(conv))(x), conv(x))
 
 
@@ -219,7 +223,7 @@ def test_other_convolutions_run_on_pytorch(x, options):
     "pool", [nn.MaxPool2d(3, 2), nn.MaxPool2d(2, 1), nn.MaxPool2d(2, ceil_mode=True), nn.AvgPool2d(2)]
 )
 def test_other_pools_are_right(pool):
-    layers, x = nn.Sequential(nn.Conv2d(3, 6, 3), pool), torch.randn(2, 3, 9, 9)
+    layers, x = nn.Sequential(nn.Conv2d(3, 16, 3), pool), torch.randn(2, 3, 9, 9)
     assert_close(accelerate(layers)(x), layers(x))
 
 
@@ -234,7 +238,7 @@ def test_other_inputs_run_on_pytorch(net, x):
 
 
 def test_pytorchs_errors_stand():
-    quick = accelerate(nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4)))
+    quick = accelerate(nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16)))
     with pytest.raises(RuntimeError, match="to have 3 channels"):
         quick(torch.randn(2, 5, 4, 4))
     with pytest.raises(ValueError, match="more than 1 value per channel"):
@@ -259,16 +263,144 @@ def test_frozen_is_a_snapshot_in_evaluation_mode(net, x):
     assert_close(frozen(x), net.eval()(x))
 
 
-def test_frozen_keeps_the_originals_hooks(net, x):
+def test_a_snapshot_begins_with_the_originals_hooks(net, x):
+    seen = []
     prune.l1_unstructured(net.body[0], "weight", 0.5)
-    frozen, seen = accelerate(net, frozen=True), []
     net.body[1].register_forward_hook(lambda module, args, y: seen.append(y.clone()))
     net.body[4][0].register_full_backward_hook(lambda module, incoming, outgoing: seen.append(incoming[0]))
-    for module in (frozen, net):
+    for module in (accelerate(net, frozen=True), net):
         module(x.requires_grad_()).sum().backward()
     assert len(seen) == 4
     assert_close(seen[0], seen[2])
     assert_close(seen[1], seen[3])
+
+
+def test_later_hooks_and_pruning_belong_to_one_side(net, x):
+    teacher, expected, seen = accelerate(net, frozen=True), net(x), []
+    teacher.body[0].register_forward_hook(lambda *_: seen.append("teacher"))
+    net.body[0].register_forward_hook(lambda *_: seen.append("student"))
+    prune.l1_unstructured(teacher.body[4][0], "weight", 0.5)
+    assert torch.equal(net(x), expected) and relative_error(teacher(x), expected) > 1e-3
+    assert seen == ["student", "teacher"]
+
+
+class Recorder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 16, 3)
+        self.conv.register_forward_hook(self.record)
+
+    def record(self, layer, args, y):
+        self.latest = y
+
+    def forward(self, x):
+        self.conv(x)
+        return self.latest
+
+
+def test_a_hook_that_is_a_layers_own_method_follows_the_snapshot(x):
+    net = Recorder()
+    found = accelerate(net, frozen=True)(x)
+    assert not hasattr(net, "latest")
+    assert_close(found, net(x))
+
+
+EDITS = {
+    "data": lambda tensor, new: tensor.data.mul_(0.5).add_(new, alpha=0.5),
+    "one value": lambda tensor, new: tensor.data.view(-1)[1:2].add_(3),
+    "new data": lambda tensor, new: setattr(tensor, "data", new.clone()),
+    "numpy": lambda tensor, new: tensor.detach().numpy().__imul__(0.9),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("copied", [False, True])
+@torch.no_grad()
+def test_a_snapshot_never_mixes_old_weights_with_new(edit, copied):
+    net, other = (randomise_norms(build("vgg11_cifar", width=0.25, dense=(1024, 1024))).eval() for _ in "12")
+    frozen, x = accelerate(net, frozen=True), torch.randn(2, 3, 32, 32)
+    frozen = pickle.loads(pickle.dumps(frozen)) if copied else frozen
+    for _ in range(3):  # enough for its kernels to be replayed
+        before = frozen(x)
+    for module in (net, frozen):
+        for name, new in other.state_dict().items():
+            if new.is_floating_point():
+                EDITS[edit](module.state_dict(keep_vars=True)[name], new)
+    assert relative_error(before, net(x)) > 1e-3
+    assert_close(frozen(x), net(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda module, x: torch.func.jacrev(module)(x),
+        lambda module, x: torch.compile(module, backend="aot_eager", fullgraph=True)(x),
+        lambda module, x: torch.jit.trace(module, x)(x),
+        lambda module, x: module.double()(x.double()),
+    ],
+)
+def test_a_snapshot_can_be_transformed(net, x, use):
+    assert_close(use(accelerate(net, frozen=True), x), use(net, x))
+
+
+@pytest.mark.filterwarnings("ignore:.*backward hook")
+@pytest.mark.parametrize("name", ["body.0", "body.3", "body.4", "body"])
+def test_an_old_style_backward_hook_sees_what_it_would(net, x, name):
+    quick, seen = accelerate(net), []
+    net.get_submodule(name).register_backward_hook(lambda module, incoming, outgoing: seen.append(incoming[0]))
+    for module in (quick, net):
+        module(x.requires_grad_()).sum().backward()
+    assert_close(*seen)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (1, 8), (3, 3)])
+def test_counting_neighbours_in_a_mask_is_exact(inputs, outputs):
+    conv, mask = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), (torch.rand(1, inputs, 64, 64) > 0.97).float()
+    nn.init.ones_(conv.weight)
+    assert torch.equal(accelerate(conv)(mask), conv(mask)) and torch.equal(
+        accelerate(nn.Sequential(conv))(mask), conv(mask)
+    )
+
+
+def test_a_lazily_negated_input():
+    net, view = nn.Sequential(nn.Conv2d(3, 16, 3, bias=False)), torch.randn(1, 3, 8, 8, dtype=torch.cfloat).conj().imag
+    assert_close(accelerate(net)(view), net(view))
+
+
+@pytest.mark.parametrize("is_whole_module", [False, True])
+@pytest.mark.parametrize("through_twin", [False, True])
+def test_a_parametrisation_comes_and_goes(net, x, is_whole_module, through_twin):
+    net = net.body[0] if is_whole_module else net
+    quick = accelerate(net)
+    edited = quick if through_twin else net
+
+    def conv():
+        return edited if is_whole_module else edited.body[0]
+
+    parametrizations.weight_norm(conv()).parametrizations.weight.original0.data.mul_(3)
+    assert_close(quick(x), expected := net(x))
+    assert type(parametrize.remove_parametrizations(conv(), "weight")).__name__ == "Conv2d"
+    for module in (quick, net):
+        assert_close(module(x), expected)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch._C._has_storage",
+        "torch._C._len_torch_dispatch_stack",
+        "torch._C._are_functorch_transforms_active",
+        "torch._C._autograd._top_saved_tensors_default_hooks",
+        "torch._C.DisableTorchFunction",
+        "torch.autograd.forward_ad._current_level",
+    ],
+)
+def test_the_engine_steps_aside_when_a_private_name_has_gone(net, x, name, monkeypatch, blocks, caplog):
+    monkeypatch.delattr(name)
+    assert torch.equal(accelerate(net)(x), net(x)) and not blocks
+    accelerate(net)
+    assert caplog.text.count("kernels are off") == 1 and name.rpartition(".")[2] in caplog.text
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -373,6 +505,6 @@ def test_replayed_calls_see_new_inputs_weights_and_hooks(name):
             assert all(map(torch.equal, pool.map(torch.no_grad()(quick.features), [*inputs] * 4), results * 4))
         quick.load_state_dict(randomise_norms(other).state_dict())
         assert_close(quick(inputs[0]), other(inputs[0]))
-        net.features[0].register_forward_hook(lambda *_: seen.append(1))
+        quick.features[0].register_forward_hook(lambda *_: seen.append(1))
         quick(inputs[0])
     assert seen == [1]

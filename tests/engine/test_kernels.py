@@ -1,13 +1,17 @@
 import copy
+import ctypes
 import os
 import subprocess
 import sys
+import threading
+from array import array
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from float64_reference import TOLERANCES, errors_against_float64, randomise_norms, relative_error
-from hypothesis import assume, example, given, settings
+from float64_reference import TOLERANCES, errors_against_float64, examples, randomise_norms, relative_error
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -23,6 +27,13 @@ INPUT_LAYOUTS = {
     "transposed": lambda x: x.mT.contiguous().mT,
     "every other": lambda x: x.repeat_interleave(2, dim=3)[..., ::2],
 }
+
+
+@pytest.fixture(autouse=True, scope="module")
+def even_with_few_channels():
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr("plainnet.engine.patterns._FEWEST_CHANNEL_PAIRS", 0)
+        yield
 
 
 def block(inputs, outputs, norm=True, relu=True, pool=True, padding=1, bias=True):
@@ -43,7 +54,7 @@ def assert_inference_is_close(layers, x, precision):
             assert relative_error(plainnet.accelerate(layers, precision, frozen)(x), expected) < TOLERANCES[precision]
 
 
-@settings(max_examples=200)
+@examples(200)
 @given(
     shape=st.tuples(st.sampled_from([1, 2, 5, 33]), CHANNELS, SIDES, SIDES),
     outputs=CHANNELS,
@@ -69,7 +80,7 @@ def test_a_block_matches_float64(shape, outputs, parts, training, layout, weight
         assert_inference_is_close(layers, x, precision)
 
 
-@settings(max_examples=80)
+@examples(80)
 @given(
     kind=st.sampled_from([(3, 11, 4, 1), (2, 5, 2, 1), (5, 5, 1, 1), (64, 5, 1, 1), (96, 5, 1, 2), (288, 3, 1, 2)]),
     size=st.tuples(st.sampled_from([1, 3, 12]), st.integers(11, 30), st.integers(11, 14)),
@@ -180,7 +191,7 @@ def test_ties_in_a_pool_go_to_the_first():
     torch.testing.assert_close(found, expected)
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(
     side=st.sampled_from([2, 5, 8]),
     parts=st.tuples(st.booleans(), st.booleans(), st.booleans()),
@@ -214,10 +225,16 @@ def test_results_repeat_bit_for_bit(precision):
     assert all(all(map(torch.equal, first, other)) for other in others)
 
 
-def test_without_openmp_the_kernels_run_on_python_threads(monkeypatch):
-    monkeypatch.setattr("plainnet.engine.cpu.threads._openmp_parallel", lambda: None)
+def test_kernels_run_on_pytorchs_threads_which_last_between_launches(monkeypatch):
+    from plainnet.engine.cpu import threads
+
+    seen = []
+    note = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(lambda *_: seen.append(threading.get_native_id()))
+    monkeypatch.setattr(threads._worker, "code", SimpleNamespace(address=ctypes.cast(note, ctypes.c_void_p).value))
     with computing("exact", 3):
-        assert_close_to_float64(block(20, 70), torch.randn(30, 20, 9, 9))
+        for _ in range(5):
+            threads.start(array("q", [0] * 8), 3)
+    assert len(seen) == 15 and len(set(seen)) == 3
 
 
 @pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="this processor cannot run AVX2")

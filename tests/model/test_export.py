@@ -50,11 +50,13 @@ def test_adaptive_pools_work_at_any_size(name):
 
 def test_a_graph_that_disagrees_is_not_kept():
     model = small("vgg11_cifar")
+    plainnet.export(model, "net.onnx")
+    earlier = Path("net.onnx").read_bytes()
+    model.net.classifier.bias.data += 1
     model.net.classifier.register_forward_hook(lambda layer, arguments, logits: logits * 1.1)
-    Path("net.onnx").write_text("mine")
     with pytest.raises(plainnet.PlainnetError, match="not kept"):
         plainnet.export(model, "net.onnx")
-    assert [file.read_text() for file in Path().iterdir()] == ["mine"]
+    assert [file.read_bytes() for file in Path().iterdir()] == [earlier]
 
 
 @pytest.mark.parametrize("fit", [{}, {"pad": True}, {"scales": (37, 37)}], ids=str)

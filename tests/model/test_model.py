@@ -1,6 +1,8 @@
 import json
 import os
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 from PIL import Image
-from samples import make_images, snapshot
+from samples import make_images, snapshot, untrained_model
 
 import plainnet
 from plainnet import PlainnetError
@@ -99,8 +101,42 @@ def test_a_failed_save_keeps_the_earlier_file(trained, tmp_path, monkeypatch):
     def full_disk(descriptor):
         raise OSError(28, "No space left on device")
 
-    Path("model.safetensors").write_bytes(b"earlier")
+    untrained_model("vgg11_cifar").save("model.safetensors")
+    before = snapshot(tmp_path)
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(PlainnetError, match="No space left"):
         trained.save("model.safetensors")
-    assert snapshot(tmp_path) == {tmp_path / "model.safetensors": b"earlier"}
+    assert snapshot(tmp_path) == before
+
+
+def test_calls_that_overlap_leave_a_training_network_as_it_was():
+    """The first to begin is the first to end, while the second is still at work."""
+    model, image = untrained_model("vgg11_cifar"), make_images(1)[0][0]
+    expected, before = model.predict(image), {name: each.clone() for name, each in model.net.state_dict().items()}
+    arrivals, first_is_done = [threading.Event(), threading.Event()], threading.Event()
+    turns = iter(zip(arrivals, (arrivals[1], first_is_done), strict=True))
+
+    def wait(*_):
+        arrived, awaited = next(turns)
+        arrived.set()
+        assert awaited.wait(60)
+
+    model.net.train().features[0].register_forward_pre_hook(wait)
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(model.predict, image)
+        arrivals[0].wait(60)
+        second = pool.submit(model.predict, image)
+        found = [first.result(), first_is_done.set() or second.result()]
+    for prediction in found:
+        assert prediction["top"] == [pytest.approx(guess, abs=1e-5) for guess in expected["top"]]
+    assert all(layer.training for layer in model.net.modules())
+    torch.testing.assert_close(model.net.state_dict(), before)
+
+
+def test_a_model_file_with_damaged_weights_is_refused():
+    untrained_model("vgg11_cifar").save("model.safetensors")
+    content = bytearray(Path("model.safetensors").read_bytes())
+    content[len(content) // 2] ^= 1
+    Path("model.safetensors").write_bytes(content)
+    with pytest.raises(plainnet.PlainnetError, match="checksum is wrong"):
+        plainnet.load("model.safetensors")

@@ -12,22 +12,25 @@ from plainnet import processes
 from plainnet.analysis.metrics import Outcomes, Score
 from plainnet.analysis.protocols import PROTOCOLS, choose_scales, probabilities
 from plainnet.analysis.report import table_beside, write_report
-from plainnet.data.dataset import SPLIT_SPELLINGS, UNSPLIT, Dataset
+from plainnet.arguments import type_checked
+from plainnet.data.dataset import CHANGED, SPLIT_SPELLINGS, UNSPLIT, Dataset, Skipped
 from plainnet.data.sources import DataSource, locate, read_located
 from plainnet.data.splits import HELD_OUT, has_held_out_split, unseen
+from plainnet.data.survey import warn_of
 from plainnet.errors import PlainnetError, check_choice
-from plainnet.files import output_path
 from plainnet.model import Model
 from plainnet.model.loading import ModelSource, as_model
 from plainnet.model.model import training_digests
 from plainnet.model.provenance import unpack_digests
 from plainnet.model.stream import with_levels
+from plainnet.outputs import check_replaceable, output_path
 from plainnet.runtime import choose_threads
 from plainnet.terminal import progress, say, silenced, warn
 
 _FEWEST_IMAGES_TO_JUDGE_CHANCE = 20
 
 
+@type_checked()
 def evaluate(
     model: Model | ModelSource | Sequence[Model | ModelSource],
     data: DataSource,
@@ -48,6 +51,8 @@ def evaluate(
     """
     check_choice("protocol", protocol, PROTOCOLS)
     page = None if report is None else processes.first_only(output_path)(report, ".html", "--report")
+    if page is not None:
+        processes.first_only(check_replaceable)(table_beside(page), ".csv")
     with silenced(quiet):
         given = [model] if isinstance(model, Model | str | os.PathLike) else model
         models, location = [as_model(each, device) for each in given], locate(data)
@@ -98,15 +103,19 @@ def score(
         for model, order, model_scales in zip(models, orders, sides, strict=True):
             own = probabilities(model, images, protocol, model_scales, precision, threads, advance)
             total[part].index_add_(1, torch.tensor(order), own, alpha=1 / len(models))
+    is_scored = (processes.total(total).sum(1) > 1 - 0.5 / len(models)).numpy()  # by every model
+    if not is_scored.any():
+        raise PlainnetError(f"All of the {split} images, such as {dataset.names[rows[0]]}, have changed or gone.")
+    warn_of(lost := [Skipped(dataset.names[row], CHANGED) for row in rows[~is_scored]])
     outcomes = Outcomes(
-        dataset=dataset,
+        dataset=replace(dataset, skipped=dataset.skipped + lost) if lost else dataset,
         split=split,
-        rows=rows,
+        rows=rows[is_scored],
         classes=first.classes,
-        labels=np.array(labels),
-        probabilities=processes.total(total).numpy(),
+        labels=np.array(labels)[is_scored],
+        probabilities=total.numpy()[is_scored] if lost else total.numpy(),
     )
-    _warn_at_chance(float(outcomes.correct.mean()), len(rows), len(first.classes))
+    _warn_at_chance(float(outcomes.correct.mean()), len(outcomes.rows), len(first.classes))
     return outcomes
 
 

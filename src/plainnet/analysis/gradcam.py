@@ -8,19 +8,22 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from plainnet.arguments import type_checked
 from plainnet.data.images import ImageSource
 from plainnet.errors import PlainnetError
-from plainnet.files import output_path, write_file
+from plainnet.files import write_file
 from plainnet.model import Model
 from plainnet.model.loading import ModelSource, as_model
 from plainnet.model.model import checked_logits
 from plainnet.model.stream import expand, map_batches
 from plainnet.nets.layers import unroll
 from plainnet.nets.taps import Taps
+from plainnet.outputs import MAKER, output_path
+from plainnet.parallel import shared
 
 _SMALLEST_MAP = 4
 _SMALLEST_PICTURE = 224
@@ -46,12 +49,15 @@ class Explanation:
         both, zoom = np.hstack([self.pixels, heated.round().astype(np.uint8)]), -(-_SMALLEST_PICTURE // len(self.heat))
         return Image.fromarray(both.repeat(zoom, 0).repeat(zoom, 1))
 
+    @type_checked()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `picture()` as a PNG file."""
-        self.picture().save(content := io.BytesIO(), "PNG")
+        (notes := PngImagePlugin.PngInfo()).add_text("Software", MAKER)
+        self.picture().save(content := io.BytesIO(), "PNG", pnginfo=notes)
         write_file(output_path(path, ".png", "The picture's name"), content.getvalue())
 
 
+@type_checked("image")
 def explain(
     model: Model | ModelSource,
     image: ImageSource,
@@ -77,7 +83,7 @@ def explain_batch(
     layer = _choose_layer(model, layer)
     taps = model.accelerated(Taps(model.net, [layer, list(model.net.layer_paths)[-1]]), precision, len(pixels))
     before, after = taps.stretches.values()
-    with torch.inference_mode(False), model.inference(precision, threads), _frozen(model.net):
+    with torch.inference_mode(False), model.inference(precision, threads), shared(_frozen, model.net):
         maps = before(model.inputs(pixels)).requires_grad_()
         with torch.enable_grad():
             logits = checked_logits(after(maps))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from plainnet.arguments import type_checked
 from plainnet.engine import accelerate
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.model import Model
@@ -30,6 +31,7 @@ class PerceptualLoss(nn.Module):
     mean: Tensor
     std: Tensor
 
+    @type_checked()
     def __init__(
         self,
         model: Model | ModelSource = "vgg16",

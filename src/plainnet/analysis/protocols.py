@@ -12,7 +12,7 @@ from torch import Tensor
 from plainnet.data.images import ImageSource, open_image
 from plainnet.data.preprocessing import LARGEST_SCALE, Preprocessing, centre
 from plainnet.engine import accelerate
-from plainnet.errors import PlainnetError
+from plainnet.errors import ChangedImageError, PlainnetError
 from plainnet.model import Model
 from plainnet.model.model import checked_logits
 from plainnet.model.stream import images_per_batch
@@ -78,7 +78,7 @@ def dense_logits(net: Network, images: Tensor) -> Tensor:
     maps = net.features(images)
     # (image, row, column, channel, side, side)
     windows = maps.unfold(2, side, 1).unfold(3, side, 1).permute(0, 2, 3, 1, 4, 5)
-    scores = net.classifier(net.avgpool(windows.flatten(0, 2).contiguous()).flatten(1))
+    scores = net.classifier(accelerate(net.avgpool)(windows.flatten(0, 2).contiguous()).flatten(1))
     return scores.unflatten(0, (len(images), -1)).mean(1)
 
 
@@ -91,7 +91,7 @@ def probabilities(
     threads: int | None,
     advance: Callable[[int], None],
 ) -> Tensor:
-    """(images, classes): the softmax, averaged over all views and scales."""
+    """(images, classes): the softmax, averaged over views and scales. Zeros for an image that has changed or gone."""
     total, done = torch.zeros(len(images), len(model.classes)), 0
     net = accelerate(model.net, precision)
     with model.inference(precision, threads):
@@ -109,8 +109,11 @@ def _all_views(
     images: Sequence[ImageSource], preprocessing: Preprocessing, protocol: str, scales: Sequence[int]
 ) -> Iterator[View]:
     def at_each_scale(source: ImageSource) -> list[np.ndarray]:
-        decoded = np.asarray(open_image(source, preprocessing.levels, max(scales))) if len(scales) > 1 else source
-        return [preprocessing.rescale(decoded, scale) for scale in scales]
+        try:
+            decoded = np.asarray(open_image(source, preprocessing.levels, max(scales))) if len(scales) > 1 else source
+            return [preprocessing.rescale(decoded, scale) for scale in scales]
+        except ChangedImageError:
+            return []
 
     for index, rescaled in enumerate(in_parallel(at_each_scale, images, torch.get_num_threads())):
         for image in rescaled:

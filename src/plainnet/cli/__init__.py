@@ -10,7 +10,7 @@ from contextlib import ExitStack, redirect_stdout
 
 from plainnet.cli.commands import app
 from plainnet.errors import PlainnetError
-from plainnet.terminal import printable
+from plainnet.terminal import print_if_open, printable
 
 _SHARED_COMMANDS = ("train", "resume", "evaluate", "predict", "features")
 _SECONDS_FOR_THE_FIRST_TO_SPEAK = 3
@@ -26,7 +26,7 @@ def main() -> None:
         if has_company and os.environ.get("RANK") != "0":  # if the first has the same error, torchrun ends this one
             time.sleep(_SECONDS_FOR_THE_FIRST_TO_SPEAK)
         message = "The machine ran out of memory. Close other programs, or give it less data."
-        print(f"Error: {message if isinstance(error, MemoryError) else printable(error)}", file=sys.stderr)
+        print_if_open(f"Error: {message if isinstance(error, MemoryError) else printable(error)}", sys.stderr)
         sys.exit(2)
 
 

@@ -11,13 +11,15 @@ from typer import Argument, Option
 import plainnet
 from plainnet.cli import options as flags
 from plainnet.cli import output, tables
+from plainnet.cli.caching import show_cache
 from plainnet.cli.options import numbers
 from plainnet.cli.varying import read_comparison
 from plainnet.errors import PlainnetError, check_choice
-from plainnet.files import output_path
+from plainnet.files import user_path
 from plainnet.nets.architectures import ARCHITECTURES
 from plainnet.nets.options import Options, vary
 from plainnet.nets.summary import summarise
+from plainnet.outputs import output_path
 
 app = typer.Typer(
     help=plainnet.__doc__,
@@ -198,9 +200,10 @@ def explain(
     as_json: flags.Json = False,
 ) -> None:
     """Draw where the evidence for a class lies, by Grad-CAM."""
-    picture = output_path(out or f"{image.stem}.gradcam.png", ".png", "--out")
-    if picture.exists() and image.exists() and picture.samefile(image):
+    picture = user_path(out or f"{image.stem}.gradcam.png")
+    if picture.exists() and user_path(image).exists() and picture.samefile(user_path(image)):
         raise PlainnetError(f"--out would replace the image {image}. Choose another name.")
+    output_path(picture, ".png", "--out")
     loaded = _load(locals())
     explanation = plainnet.explain(loaded, image, label=label, layer=layer, precision=precision, threads=threads)
     explanation.save(picture)
@@ -226,7 +229,7 @@ def features(
     """Save the outputs of named layers."""
     from plainnet.model.feature_files import write_features
 
-    shapes = write_features(_load(locals()), paths, layers, out.expanduser(), pool, precision, threads)
+    shapes = write_features(_load(locals()), paths, layers, user_path(out), pool, precision, threads)
     output.show_features(shapes, out, as_json)
 
 
@@ -267,10 +270,19 @@ def summary(
     if network is None:
         tables.show_architectures(as_json)
         return
-    if Path(network).exists():
+    if user_path(network).exists():
         model = plainnet.load(network, arch=arch)
         name, changes, classes = model.architecture, model.options.given() | changes, len(model.classes)
     else:
         check_choice("architecture or model", network, ARCHITECTURES)
         name, classes = network, ARCHITECTURES[network].classes
     tables.show_summary(name, summarise(vary(name, Options(**changes)), classes), as_json)
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, Option("--clear", help="Remove all of it. It is made again when needed.")] = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Show the downloads, decoded images and kernels that are kept."""
+    show_cache(clear, as_json)

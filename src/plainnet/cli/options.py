@@ -13,7 +13,7 @@ from plainnet.nets.options import Options
 DATA_HELP = f"A folder, an archive, a label table, or one of: {', '.join(NAMES)}."
 MODEL_HELP = "A run folder, a model file, another tool's checkpoint, or public weights such as vgg16."
 
-DEVICE = Option(metavar="NAME", help="auto, cpu, cuda or mps.")
+DEVICE = Option(metavar="NAME", help="auto (a CUDA card that can work, else the CPU), cpu, cuda, or mps (untested).")
 PRECISION = Option(metavar="NAME", help="exact (float32) or fast.")
 Threads = Annotated[int | None, Option(metavar="N", help="CPU threads. By default, the cores available.")]
 ImagesPerPass = Annotated[int | None, Option(metavar="N", help="Run larger batches in parts, to save memory.")]

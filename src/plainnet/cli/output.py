@@ -1,13 +1,14 @@
 """Results, for people or as JSON on stdout, or as a table in a file."""
 
 import json
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from plainnet.spreadsheet import write_table
-from plainnet.terminal import printable, say
+from plainnet.terminal import print_if_open, printable, say
 
 if TYPE_CHECKING:
     from plainnet.analysis.gradcam import Explanation
@@ -41,7 +42,7 @@ def show_predictions(predictions: Iterable["Prediction"], table: Path | None, as
 
 def _row(prediction: "Prediction", also_as_json: bool) -> dict[str, object]:
     if also_as_json:
-        print(json.dumps(prediction), flush=True)
+        print_if_open(json.dumps(prediction), sys.stdout)
     cells: dict[str, object] = {"path": prediction["path"]}
     for rank, guess in enumerate(prediction["top"], start=1):
         suffix = f"_{rank}" if rank > 1 else ""

@@ -2,20 +2,23 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from plainnet.data.deep import Span, levels_for
-from plainnet.data.images import Encoded
-from plainnet.errors import PlainnetError
+from plainnet.data.images import Encoded, name_of
+from plainnet.data.tree import content_of
+from plainnet.errors import ChangedImageError, PlainnetError
 
 Sample = np.ndarray | Encoded | Path
 """An image that has not been resized yet, and usually not decoded."""
 
+CHANGED = "it has been changed or removed since it was checked"
 UNSPLIT = "all"
 SPLIT_SPELLINGS = {
     "train": "train",
@@ -71,8 +74,17 @@ class Dataset(Listing):
     spans: list[Span]
     """Of those images that have more than 8 bits."""
 
-    def select(self, rows: np.ndarray) -> list[Sample]:
-        return [self.images[row] for row in rows]
+    def select(self, rows: np.ndarray) -> Sequence[Sample]:
+        """Reading one raises ChangedImageError unless it is still the image that was checked."""
+        return _Selection(self, rows)
+
+    def keys(self) -> np.ndarray:
+        """A hash of each image with its label and the list of classes."""
+        salts = [
+            digest_of(ascii((label, self.classes[label], len(self.classes))).encode())
+            for label in range(len(self.classes))
+        ]
+        return self.digests ^ np.array(salts, np.uint64)[self.labels]
 
     def levels(self) -> dict[str, tuple[float, float]]:
         return levels_for(self.spans)
@@ -117,6 +129,33 @@ class Dataset(Listing):
         return hashlib.sha256(content).hexdigest()
 
 
+def digest_of(content: bytes | memoryview) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+
+
+class _Selection(Sequence[Sample]):
+    def __init__(self, dataset: Dataset, rows: np.ndarray) -> None:
+        self.dataset, self.rows = dataset, rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return _Selection(self.dataset, self.rows[index])
+        image = self.dataset.images[row := self.rows[index]]
+        if isinstance(image, np.ndarray) or (isinstance(image, Encoded) and isinstance(image.source, bytes)):
+            return image
+        return Encoded(name_of(image), partial(_unchanged_content, image, int(self.dataset.digests[row])))
+
+
+def _unchanged_content(file: Path | Encoded, digest: int) -> bytes:
+    with suppress(OSError, PlainnetError):
+        if digest_of(content := content_of(file)) == digest:
+            return content
+    raise ChangedImageError(name_of(file), CHANGED)
+
+
 def join_parts(classes: Sequence[str], parts: Iterable[Part]) -> Listing:
     if len(set(classes)) != len(classes):
         twice = next(name for name in classes if classes.count(name) > 1)
@@ -128,7 +167,7 @@ def join_parts(classes: Sequence[str], parts: Iterable[Part]) -> Listing:
         part_labels = np.asarray(part.labels, np.int64)
         if len(part_labels) != len(part.images) or len(part_labels) == 0:
             counts = f"{len(part.images)} images and {len(part_labels)} labels"
-            raise PlainnetError(f"{part.name} is damaged: it has {counts}. Get a fresh copy.")
+            raise PlainnetError(f"{part.name} has {counts}. It needs a label for each image, and at least one.")
         if (unknown := part_labels[(part_labels < 0) | (part_labels >= len(classes))]).size:
             raise PlainnetError(f"{part.name} has the label {unknown[0]}, but its classes are 0 to {len(classes) - 1}.")
         splits.setdefault(part.split, []).extend(range(len(images), len(images) + len(part.images)))

@@ -2,10 +2,9 @@
 
 import io
 import os
-import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -18,6 +17,8 @@ from PIL import Image, ImageOps
 from plainnet.data.deep import MOST_PIXELS, DeepImage, Levels, from_samples, levels_for, read_deep_png, read_deep_tiff
 from plainnet.data.srgb import to_srgb
 from plainnet.errors import PlainnetError, UnknownLevelsError, UnreadableImageError
+from plainnet.files import user_path
+from plainnet.parallel import shared
 
 DECODING = (PIL.__version__, 2)
 """Caches are named after it, so raise the number whenever a file decodes to other pixels."""
@@ -37,6 +38,7 @@ _FORMATS = {
 _FOREIGN_SUFFIXES = (".arw", ".cr2", ".cr3", ".czi", ".dcm", ".exr", ".jp2", ".jxl", ".nd2", ".psd", ".svg")
 _RAW_SUFFIXES = (".dng", ".nef")  # TIFF files whose first page is only a thumbnail
 _IMAGE_SUFFIXES = (*chain(*_FORMATS.values()), *_FOREIGN_SUFFIXES, *_RAW_SUFFIXES)
+_UNREAD = "its content is not one that the decoder knows"
 _HEADER_BYTES, _PNG_DEPTH = 32, 24
 
 
@@ -83,7 +85,7 @@ def decode(source: ImageSource, scale: int | None = None) -> Image.Image | DeepI
         raise PlainnetError(f"An image must be a path, a PIL image or a NumPy array, not a {type(source).__name__}.")
     if isinstance(source, Encoded):  # damage to the file around it is an error, and no reason to skip one image
         source = Encoded(source.name, source.content)
-    with _naming_failures(source), _pillows_settings:
+    with _naming_failures(source), shared(_pillows_settings):
         if isinstance(source, Image.Image):
             return _from_pillow(ImageOps.exif_transpose(source))
         if name_of(source).lower().endswith(_RAW_SUFFIXES):
@@ -112,7 +114,7 @@ def name_of(source: ImageSource) -> str:
 
 
 def _open(file: str | os.PathLike[str] | Encoded) -> IO[bytes]:
-    return io.BytesIO(file.content) if isinstance(file, Encoded) else open(os.path.expanduser(file), "rb")  # noqa: PTH111, PTH123
+    return io.BytesIO(file.content) if isinstance(file, Encoded) else user_path(file).open("rb")
 
 
 @contextmanager
@@ -127,34 +129,22 @@ def _naming_failures(source: ImageSource) -> Iterator[None]:
         elif isinstance(error, Image.DecompressionBombError):
             reason = f"it has more than {MOST_PIXELS // 10**6} megapixels. Scale it down or cut it into tiles"
         elif isinstance(error, LookupError):  # whose message is only an index
-            reason = "it is damaged"
+            reason = _UNREAD
         else:
-            reason = getattr(error, "strerror", None) or str(error).rstrip(".") or "it is damaged"
+            reason = getattr(error, "strerror", None) or str(error).rstrip(".") or _UNREAD
         raise UnreadableImageError(name_of(source), reason) from error
 
 
-class _PillowsSettings:
+@contextmanager
+def _pillows_settings() -> Iterator[None]:
     """Pillow's size limit and its warnings are global, so they are ours only while some thread is decoding."""
-
-    def __init__(self) -> None:
-        self._lock, self._decoding, self._undo = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._decoding:
-                self._undo.enter_context(warnings.catch_warnings(action="ignore"))
-                self._undo.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
-                Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # Pillow refuses twice this, from the header
-            self._decoding += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._decoding -= 1
-            if not self._decoding:
-                self._undo.close()
-
-
-_pillows_settings = _PillowsSettings()
+    earlier = Image.MAX_IMAGE_PIXELS
+    Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # Pillow refuses twice this, from the header
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = earlier
 
 
 @cache
@@ -190,6 +180,8 @@ def _from_array(array: np.ndarray) -> Image.Image | DeepImage:
         array = array[..., 0]
     if array.size == 0 or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
         raise PlainnetError(f"An image array must be (height, width) or (height, width, 1, 3 or 4), not {array.shape}.")
+    if array.dtype.kind not in "biuf":
+        raise PlainnetError(f"An image array must hold numbers, not {array.dtype}.")
     if array.dtype == np.uint16:
         return from_samples(array)
     if array.dtype.kind == "f" and array.min() >= 0 and array.max() <= 1:

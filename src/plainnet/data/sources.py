@@ -5,20 +5,22 @@ from pathlib import Path
 
 import numpy as np
 
-from plainnet.cache import cache_folder
+from plainnet.cache import cache_folder, tidy
 from plainnet.data.dataset import UNSPLIT, Dataset, Listing, Part, join_parts
-from plainnet.data.known import DOWNLOADS, NAMES, RUN_MARKER
+from plainnet.data.known import DOWNLOADS, NAMES, RUN_MARKER, Download
 from plainnet.data.layouts import read_layout, table
 from plainnet.data.survey import survey
 from plainnet.data.tree import read_tree
 from plainnet.errors import PlainnetError
+from plainnet.files import user_path
+from plainnet.terminal import say
 
 DataSource = str | os.PathLike[str]
 
 
 def locate(source: DataSource) -> str:
     """A known name, or an absolute path. The user's own folder comes before a public set of the same name."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     is_users_data = path.is_dir() and any(path.iterdir()) and not (path / RUN_MARKER).exists()
     if isinstance(source, str) and source in NAMES and not is_users_data:
         return source
@@ -33,6 +35,7 @@ def read_dataset(source: DataSource, threads: int = 1) -> Dataset:
 
 
 def read_located(location: str, threads: int) -> Dataset:
+    tidy()
     return survey(read_listing(location), location, threads)
 
 
@@ -59,8 +62,20 @@ def _digits() -> Listing:
 
 
 def _download(name: str) -> Path:
-    from plainnet.data.download import fetch
+    """From the first source that answers, or one whose files are here already."""
+    from plainnet.data.download import DownloadError, fetch
 
-    download, folder = DOWNLOADS[name], cache_folder() / "data" / name
-    paths = [fetch(download.url + file, checksum, folder / file) for file, checksum in download.files.items()]
-    return paths[0] if len(paths) == 1 else folder
+    folder = cache_folder() / "data" / name
+
+    def fetch_all(source: Download) -> Path:
+        paths = [fetch(source.url + file, checksum, folder / file) for file, checksum in source.files.items()]
+        return paths[0] if len(paths) == 1 else folder
+
+    sources = DOWNLOADS[name].sources()
+    *earlier, last = sorted(sources, key=lambda source: not all((folder / file).exists() for file in source.files))
+    for source in earlier:
+        try:
+            return fetch_all(source)
+        except DownloadError as error:
+            say(f"Could not download {error.url} ({error.reason}). Trying another source.")
+    return fetch_all(last)

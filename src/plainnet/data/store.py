@@ -8,14 +8,15 @@ import hashlib
 import os
 import shutil
 import time
+import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from plainnet.cache import cache_folder, holding
+from plainnet.cache import SOURCE_FILE, cache_folder, holding, mark_used, tidy, using
 from plainnet.data.dataset import Dataset, Sample
 from plainnet.errors import WriteError
 from plainnet.files import remove, replacing
@@ -34,6 +35,8 @@ class Decoder(NamedTuple):
     """The same only for the same source of data, decoded in the same way."""
     bytes_per_image: float
     """On average."""
+    source: str = ""
+    """Where the data is. Its pixels leave the cache when it has gone."""
 
 
 def keep(dataset: Dataset, rows: np.ndarray, pool: np.ndarray, decoder: Decoder, threads: int) -> Sequence[np.ndarray]:
@@ -46,14 +49,20 @@ def keep(dataset: Dataset, rows: np.ndarray, pool: np.ndarray, decoder: Decoder,
     folder = cache_folder() / "stores" / _hash(decoder.name.encode())
     parts = np.split(pool, range(_IMAGES_PER_FILE, len(pool), _IMAGES_PER_FILE))
     files = [_File(folder / _hash(dataset.digests[part].tobytes()), dataset.select(part)) for part in parts]
+    stored, held = Stored(files, np.searchsorted(pool, rows), decoder.decode), ExitStack()
+    weakref.finalize(stored, held.close)
     try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # the images may be private
+        held.enter_context(using(folder))
+        mark_used(folder)
+        _remove_stale(folder, {file.path.name for file in files})
         _build(folder, files, decoder, threads)
     except (OSError, WriteError) as error:
         warn(
             f"Cannot keep the decoded images in {folder}: {error.strerror}. The rest are decoded each time that they "
             "are used, which is slower. Make room, or set PLAINNET_CACHE to another folder."
         )
-    return Stored(files, np.searchsorted(pool, rows), decoder.decode)
+    return stored
 
 
 def _hash(content: bytes) -> str:
@@ -61,7 +70,7 @@ def _hash(content: bytes) -> str:
 
 
 class _File:
-    def __init__(self, path: Path, samples: list[Sample]) -> None:
+    def __init__(self, path: Path, samples: Sequence[Sample]) -> None:
         self.path, self.samples = path, samples
         self.shapes: np.ndarray | None = None
 
@@ -105,8 +114,8 @@ def _build(folder: Path, files: list[_File], decoder: Decoder, threads: int) -> 
     missing = [file for file in files if not file.is_there()]
     if not missing:
         return
-    folder.mkdir(0o700, parents=True, exist_ok=True)  # the images may be private
-    _remove_stale(folder, {file.path.name for file in files})
+    (folder / SOURCE_FILE).write_bytes(os.fsencode(decoder.source))
+    tidy()  # the store before this one now counts against the limit
     images = sum(len(file.samples) for file in missing)
     needed, free = images * decoder.bytes_per_image, shutil.disk_usage(folder).free
     if needed > _MOST_OF_THE_FREE_DISK * free:
@@ -122,8 +131,8 @@ def _build(folder: Path, files: list[_File], decoder: Decoder, threads: int) -> 
 
 
 def _remove_stale(folder: Path, wanted: set[str]) -> None:
-    """Files for images that have changed, and those that a killed process left unfinished."""
-    for path in folder.iterdir():
+    """Files for images that have changed."""
+    for path in folder.glob("[!.]*"):
         with suppress(OSError):
             if path.stem not in wanted and time.time() - path.stat().st_mtime > _SECONDS_UNTIL_STALE:
                 remove(path)

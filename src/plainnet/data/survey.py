@@ -1,6 +1,5 @@
 """Read every image of a listing once: set the bad ones aside, and note the rest's hashes, sizes and values."""
 
-import hashlib
 import io
 import time
 from contextlib import suppress
@@ -9,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from plainnet import processes
-from plainnet.cache import cache_folder, holding
-from plainnet.data.dataset import Dataset, Listing, Sample, Skipped
+from plainnet.cache import cache_folder, holding, mark_used
+from plainnet.data.dataset import Dataset, Listing, Sample, Skipped, digest_of
 from plainnet.data.deep import DeepImage, Span
 from plainnet.data.images import DECODING, decode, name_of
 from plainnet.data.tree import content_of, stamp_of
@@ -38,15 +37,16 @@ _FEWEST_REMEMBERED, _MOST_WARNINGS, _SECONDS_BETWEEN_SAVES = 100, 10, 60
 def survey(listing: Listing, location: str, threads: int) -> Dataset:
     """Files that have not changed since an earlier survey of `location`, even a stopped one, are not read again."""
     images, keys = list(listing.images), np.array([_key(image) for image in listing.images], np.uint64)
-    memory = cache_folder() / "surveys" / f"{_digest(ascii((location, DECODING)).encode()):016x}.npy"
+    memory = cache_folder() / "surveys" / f"{digest_of(ascii((location, DECODING)).encode()):016x}.npy"
     if np.count_nonzero(keys) < _FEWEST_REMEMBERED:
         facts, good, failures = _examine_all(images, keys, None, threads)
     else:
+        mark_used(memory)
         with holding(memory):  # the machine's other processes wait, and leave this one their cores
             facts, good, failures = _examine_all(images, keys, memory, threads * processes.team().on_this_machine)
     if not good.any():
         raise PlainnetError(f"No image in {location} can be read. The first is {': '.join(failures[0])}.")
-    _warn_of(skipped := [*listing.skipped, *failures])
+    warn_of(skipped := [*listing.skipped, *failures])
     return _keep(listing, images, facts, good, skipped)
 
 
@@ -75,18 +75,14 @@ def _examine_all(
     return facts, good, failures
 
 
-def _digest(content: bytes | memoryview) -> int:
-    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
-
-
 def _key(image: Sample) -> int:
     """Changes when the file does. Zero for what is not remembered."""
     if isinstance(image, np.ndarray):
         return 0
     if not isinstance(image, Path):
-        return _digest(image.stamp.encode() or content_of(image))
+        return digest_of(image.stamp.encode() or content_of(image))
     try:
-        return _digest(stamp_of(image).encode())
+        return digest_of(stamp_of(image).encode())
     except OSError:
         return 0
 
@@ -94,16 +90,16 @@ def _key(image: Sample) -> int:
 def _examine(image: Sample) -> tuple[tuple[object, ...], np.ndarray | None] | Skipped:
     """The image's facts, and its pixels if they are worth keeping."""
     if isinstance(image, np.ndarray):
-        digest = _digest(image.tobytes())
+        digest = digest_of(image.tobytes())
         return (digest, digest, image.shape[1::-1], "", 0, 0), None
     try:
         decoded = decode(image, _SCALE)
-        digest = _digest(content_of(image))
+        digest = digest_of(content_of(image))
     except UnreadableImageError as error:
         return Skipped(error.name, error.reason)
     pixels, span = (decoded.samples, decoded.span) if isinstance(decoded, DeepImage) else (np.asarray(decoded), None)
     height, width = pixels.shape[:2]
-    pixel_digest = _digest(np.ascontiguousarray(pixels).data) ^ abs(height - width)  # plain images differ by shape
+    pixel_digest = digest_of(np.ascontiguousarray(pixels).data) ^ abs(height - width)  # plain images differ by shape
     is_kept = span is None and height * width <= _LARGEST_KEPT
     return (digest, pixel_digest, (width, height), *(span or ("", 0, 0))), pixels if is_kept else None
 
@@ -125,7 +121,7 @@ def _remember(memory: Path, facts: np.ndarray) -> None:
         write_file(memory, content.getvalue())
 
 
-def _warn_of(skipped: list[Skipped]) -> None:
+def warn_of(skipped: list[Skipped]) -> None:
     for name, reason in skipped[:_MOST_WARNINGS]:
         warn(f"Skipped {name}: {reason}.")
     if len(skipped) > _MOST_WARNINGS:

@@ -2,6 +2,7 @@
 
 import lzma
 import os
+import re
 import tarfile
 import zipfile
 import zlib
@@ -17,6 +18,8 @@ Tree = dict[tuple[str, ...], File]
 
 LARGEST_UNPACKED = 4 << 30
 DECOMPRESSION_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
+_TAR_MARK, _TAR_NAME = slice(257, 262), re.compile(r"\.(tar\.\w+|t[gbx]z2?)$", re.IGNORECASE)
+_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 
 
@@ -50,9 +53,11 @@ def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Pat
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if _is_clutter(entry.name):
             continue
-        if entry.is_dir():
+        if entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110  # broken or a loop: named when it is read
+            yield folder / entry.name
+        elif entry.is_dir():
             yield from walk(folder / entry.name, ancestors | {real})
-        elif entry.is_file() or not (folder / entry.name).exists():  # a broken link is named when it is read
+        elif entry.is_file():
             yield folder / entry.name
 
 
@@ -62,19 +67,38 @@ def check_unpacked_size(name: object, size: int) -> None:
 
 
 def _read_archive(path: Path) -> Tree:
-    read = _zip_members if path.suffix.lower() == ".zip" else _tar_members
+    with path.open("rb") as file:
+        opening = file.read(tarfile.BLOCKSIZE)
+    if not opening:
+        raise PlainnetError(f"{path} is damaged: it is empty. Get a fresh copy.")
+    is_zip = path.suffix.lower() == ".zip" and (opening.startswith(b"PK") or zipfile.is_zipfile(path))
+    begins_as_tar = opening[_TAR_MARK] == b"ustar" or (opening.startswith(_COMPRESSED) and _TAR_NAME.search(path.name))
+    if not (is_zip or begins_as_tar or _opens_as_tar(path)):
+        raise PlainnetError(
+            f"{path} is not a zip or tar archive, a parquet file or a CSV table. Give one of those, or a folder. "
+            "Unpack any other archive first."
+        )
+    read = _zip_members if is_zip else _tar_members
     try:
         members = {PurePosixPath(name): content for name, content in read(path)}
-    except (*DECOMPRESSION_ERRORS, tarfile.TarError, zipfile.BadZipFile, RuntimeError, UnicodeDecodeError) as error:
+    except RuntimeError as error:  # which is how zipfile refuses a password, or a method such as Windows's Deflate64
+        reason = "needs a password" if "password" in str(error) else "is compressed in a way that Python cannot read"
+        raise PlainnetError(f"{path} {reason}. Unpack it and give the folder.") from error
+    except (*DECOMPRESSION_ERRORS, tarfile.TarError, zipfile.BadZipFile, UnicodeDecodeError) as error:
         reason = str(error).splitlines()[0].rstrip(":")
-        raise PlainnetError(
-            f"{path} is damaged, or is not a zip or tar archive ({reason}). Get a fresh copy."
-        ) from error
+        raise PlainnetError(f"{path} is damaged ({reason}). Get a fresh copy.") from error
     return {
         name.parts: Encoded(f"{path}/{name}", content)
         for name, content in members.items()
         if not any(map(_is_clutter, name.parts))
     }
+
+
+def _opens_as_tar(path: Path) -> bool:
+    try:
+        return tarfile.is_tarfile(path)
+    except DECOMPRESSION_ERRORS:
+        return False
 
 
 def _zip_members(path: Path) -> Iterator[tuple[str, bytes]]:

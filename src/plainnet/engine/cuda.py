@@ -1,6 +1,7 @@
 """The CUDA path, from PyTorch's own parts: runs of stock layers work channels last and in 16 bits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import takewhile
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from plainnet.engine.patterns import acts_as, pytorch_is_watching
 from plainnet.engine.strides import looks_channels_last
+from plainnet.terminal import off_the_clock, warn
 
 DEVICE_TYPE = "cuda"
 _OPENING = (nn.Conv2d, nn.Linear)
@@ -59,9 +61,21 @@ class Compiled(nn.Module):
     def __init__(self, net: nn.Module, graphs: bool) -> None:
         super().__init__()
         self.net = net
-        self.run = torch.compile(_in_sixteen_bits, dynamic=False, mode="reduce-overhead" if graphs else None)
+        self.is_new = True
+        self.run: Callable[..., Tensor] = torch.compile(
+            _in_sixteen_bits, dynamic=False, mode="reduce-overhead" if graphs else None
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         torch.compiler.cudagraph_mark_step_begin()
-        with torch._dynamo.config.patch(suppress_errors=True):  # without Triton or a C compiler, it runs uncompiled
-            return self.run([self.net], x, torch.bfloat16).float()
+        try:
+            with off_the_clock() if self.is_new else nullcontext():
+                return self.run([self.net], x, torch.bfloat16).float()
+        except torch._dynamo.exc.TorchDynamoException as error:  # as without Triton or a C compiler
+            self.run = _in_sixteen_bits
+            logits = self.run([self.net], x, torch.bfloat16).float()  # a fault of the network's own comes again here
+            cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+            warn(f"torch.compile failed, so training goes on without it: {cause}")
+            return logits
+        finally:
+            self.is_new = False

@@ -9,24 +9,28 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from plainnet.engine import cuda
+from plainnet.engine import cuda, mps
 from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.patterns import (
     Block,
     Convolution,
+    Pooling,
     Step,
     averages_nothing,
     covers_whole_map,
+    has_old_backward_hooks,
     is_dense_layer,
     is_plain,
     match_convolution,
+    match_pooling,
     match_step,
     pytorch_is_watching,
     uses_batch_statistics,
 )
+from plainnet.engine.snapshot import FrozenParameter, edition
 from plainnet.engine.strides import Layout, dense, is_dense, layout_after, looks_channels_last, works_channels_last
 
-_TAKEN = (torch.conv2d, F.linear, F.adaptive_avg_pool2d)
+_TAKEN = (torch.conv2d, F.linear, F.adaptive_avg_pool2d, F.max_pool2d)
 _FEWEST_STEPS_REPLAYED, _MOST_REPLAYED = 3, 1 << 20  # floats
 _intercepting: ContextVar["Executor | None"] = ContextVar("intercepting", default=None)
 
@@ -37,17 +41,27 @@ class Executor:
     def __init__(self, frozen_weights: Iterable[Tensor] | None, fast: bool = False) -> None:
         self.frozen, self.fast = frozen_weights is not None, fast
         self._frozen_weights = {id(weight): weight for weight in frozen_weights or ()}
-        self._prepared: dict[int, tuple[tuple[int, int], dict[Any, Any]]] = {}
+        for weight in self._frozen_weights.values():
+            if type(weight) is nn.Parameter and weight.ndim > 1:
+                weight.__class__ = FrozenParameter
+        self._prepared: dict[int, tuple[Hashable, dict[Any, Any]]] = {}
         self._workspace = Workspace()
         self._replays: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Executor, (list(self._frozen_weights.values()) if self.frozen else None, self.fast)
 
-    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call anyone's code, taking over the convolutions and dense layers that it makes."""
-        elsewhere = any(isinstance(argument, Tensor) and not argument.is_cpu for argument in args)
-        if elsewhere or pytorch_is_watching() or _intercepting.get() is self:
+    def call(self, original: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call anyone's code, taking over the layers that it runs. `function` stands in for `original`."""
+        if pytorch_is_watching() or _intercepting.get() is self:
+            return function(*args, **kwargs)
+        devices = {value.device.type for value in (*args, *kwargs.values()) if isinstance(value, Tensor)}
+        if mps.DEVICE_TYPE in devices:
+            with mps.Workarounds():
+                return original(*args, **kwargs)
+        if torch.is_grad_enabled() and has_old_backward_hooks(original):
+            return original(*args, **kwargs)
+        if devices - {"cpu"}:
             return function(*args, **kwargs)
         token = _intercepting.set(self)
         try:
@@ -86,7 +100,7 @@ class Executor:
                     resources = self._resources(step.weight, workspace)
                     maps = block.run_block(maps, packing.folded(step), resources)
                 else:
-                    maps = neighbourhood.Neighbourhood.apply(maps, step, workspace)
+                    maps = neighbourhood.Neighbourhood.apply(maps, step, Resources(workspace, self.fast, None))
             return maps
 
         if (key := self._replay_key(steps, maps)) is None:
@@ -106,7 +120,7 @@ class Executor:
         ):
             return None
         blocks = [step for step in steps if isinstance(step, Block)]
-        if any(id(block.weight) not in self._frozen_weights or uses_batch_statistics(block.norm) for block in blocks):
+        if any(not self._is_frozen(block.weight) or uses_batch_statistics(block.norm) for block in blocks):
             return None
         editions = (step.edition() if isinstance(step, Block) else step for step in steps)
         return maps.shape, torch.get_num_threads(), *editions
@@ -117,12 +131,16 @@ class Executor:
         y = run_dense(x.flatten(1), weight.flatten(1), bias, self._resources(weight, self._workspace))
         return y if x.ndim == 2 else y.as_strided(*dense((*y.shape, 1, 1), looks_channels_last(x.shape, x.stride())))
 
+    def _is_frozen(self, weight: Tensor) -> bool:
+        """One that is trained again is not, since fused optimisers leave its version alone."""
+        return id(weight) in self._frozen_weights and not weight.requires_grad
+
     def _resources(self, weight: Tensor, workspace: Workspace) -> Resources:
-        if id(weight) not in self._frozen_weights:
+        if not self._is_frozen(weight):
             return Resources(workspace, self.fast, None)
-        edition = (weight._version, weight.data_ptr())  # so that load_state_dict on a frozen module is seen
-        if id(weight) not in self._prepared or self._prepared[id(weight)][0] != edition:
-            self._prepared[id(weight)] = (edition, {})
+        latest = edition(weight)
+        if id(weight) not in self._prepared or self._prepared[id(weight)][0] != latest:
+            self._prepared[id(weight)] = (latest, {})
         return Resources(workspace, self.fast, self._prepared[id(weight)][1])
 
 
@@ -155,6 +173,10 @@ class _TakeLayers(TorchFunctionMode):
             return x.clone(memory_format=torch.contiguous_format)
         if func is F.linear and x.ndim == 2 and is_dense_layer(*args, **kwargs):
             return self.executor.run_dense(*args, **kwargs)
+        if func is F.max_pool2d and x.requires_grad and torch.is_grad_enabled():  # to find the ties that rounding broke
+            layout = Layout(x.shape, x.stride())
+            if (pool := match_pooling(x.shape, Pooling(*args[1:], **kwargs))) and is_dense(layout):
+                return self.executor.run_steps([pool], x, layout_after(pool, layout))
         if func is torch.conv2d:
             call = Convolution(*args[1:], **kwargs)
             if covers_whole_map(x, call):

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from plainnet.engine.snapshot import FrozenParameter, edition
+
 _WIDEST_VECTOR = 16
 _MOST_FOLDED_CHANNELS = 64
+_FEWEST_CHANNEL_PAIRS = 24
 _FEWEST_DENSE_WEIGHTS = 1 << 20  # PyTorch does smaller products from the cache, with less overhead
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-HOOK_TABLES = (*_HOOKS, "_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 _own_hooks, _global_hooks = attrgetter(*_HOOKS), attrgetter(*(f"_global{table}" for table in _HOOKS))
 _METHODS = ("__call__", "forward", "_conv_forward", "_check_input_dim")
 
@@ -34,7 +36,7 @@ class Block:
     """The two commute, so this changes nothing but strides."""
 
     def edition(self) -> tuple[Any, ...]:
-        """Changes with the block's settings, and when any of its tensors is replaced or written through PyTorch."""
+        """Changes with the block's settings, and when any of its tensors is replaced or edited."""
         norm = self.norm
         tensors = [
             self.weight,
@@ -42,7 +44,7 @@ class Block:
             *([norm.weight, norm.bias, norm.running_mean, norm.running_var] if norm else []),
         ]
         settings = self.padding, self.stride, self.groups, self.relu is not None, self.pool, norm and norm.eps
-        return *settings, *((tensor._version, tensor.data_ptr()) for tensor in tensors if tensor is not None)
+        return *settings, *(edition(tensor) for tensor in tensors if tensor is not None)
 
     def convolved_shape(self, shape: Sequence[int]) -> tuple[int, int, int, int]:
         (images, _, height, width), (filters, _, taps, _) = shape, self.weight.shape
@@ -77,6 +79,16 @@ def has_hooks(module: nn.Module) -> bool:
     return any(_own_hooks(module)) or any(_global_hooks(nn.modules.module))
 
 
+def has_old_backward_hooks(module: nn.Module) -> bool:
+    """`register_backward_hook` shows the gradients of a layer's last operation, so that must be PyTorch's own."""
+    if nn.modules.module._global_backward_hooks and not nn.modules.module._global_is_full_backward_hook:
+        return True
+    is_hooked = module._backward_hooks and not module._is_full_backward_hook
+    return bool(is_hooked) or any(
+        has_old_backward_hooks(child) for child in module._modules.values() if child is not None
+    )
+
+
 def _has_code_of(kind: type, stock: type) -> bool:
     return all(getattr(kind, name, None) is getattr(stock, name, None) for name in _METHODS)
 
@@ -100,11 +112,12 @@ def does_nothing(module: nn.Module) -> bool:
 def is_plain(tensor: Any) -> bool:
     """Whether this is ordinary float32 memory on the CPU."""
     return (
-        type(tensor) in (Tensor, nn.Parameter)
+        type(tensor) in (Tensor, nn.Parameter, FrozenParameter)
         and tensor.dtype is torch.float32
         and tensor.is_cpu
         and tensor.layout is torch.strided
         and not tensor.is_nested
+        and not tensor.is_neg()
         and torch._C._has_storage(tensor)
     )
 
@@ -120,6 +133,23 @@ def pytorch_is_watching() -> bool:
         or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
         or forward_ad._current_level >= 0
     )
+
+
+def missing_from_pytorch(module: nn.Module) -> str | None:
+    """Try each of PyTorch's private names that the engine relies on. Says what went wrong, if one has gone."""
+    try:
+        with torch._C.DisableTorchFunction(), torch.inference_mode(False):
+            probe = torch.empty(0, dtype=torch.float32, device="cpu")
+            _ = (
+                probe._version,
+                is_plain(probe),
+                pytorch_is_watching(),
+                has_hooks(module),
+                has_old_backward_hooks(module),
+            )
+    except (AttributeError, TypeError) as error:
+        return str(error)
+    return None
 
 
 def _square(value: Any) -> int | None:
@@ -160,6 +190,8 @@ def match_convolution(shape: Sequence[int], call: Convolution) -> Block | None:
     if not step or border is None or not 0 <= border < taps or taps != across or _square(dilation) != 1:
         return None
     if channels * groups != shape[1] or min(*shape, filters) < 1:
+        return None
+    if channels * filters < _FEWEST_CHANNEL_PAIRS:
         return None
     if groups > 1 and (channels % _WIDEST_VECTOR or filters % (groups * _WIDEST_VECTOR)):
         return None
@@ -204,14 +236,31 @@ def uses_batch_statistics(norm: nn.BatchNorm2d | None) -> bool:
     return norm is not None and (norm.training or norm.running_mean is None)
 
 
+class Pooling(NamedTuple):
+    """The arguments of `F.max_pool2d` after its input, which `nn.MaxPool2d` has as attributes."""
+
+    kernel_size: Any
+    stride: Any = None
+    padding: Any = 0
+    dilation: Any = 1
+    ceil_mode: bool = False
+    return_indices: bool = False
+
+
 def _match_pool(module: Any, shape: Sequence[int]) -> MaxPool | None:
-    if not acts_as(module, nn.MaxPool2d) or module.return_indices or _square(module.dilation) != 1:
+    return match_pooling(shape, module) if acts_as(module, nn.MaxPool2d) else None
+
+
+def match_pooling(shape: Sequence[int], call: Pooling) -> MaxPool | None:
+    if len(shape) != 4 or min(shape) < 1 or call.return_indices or _square(call.dilation) != 1:
         return None
-    side, stride, padding = map(_square, (module.kernel_size, module.stride, module.padding))
+    side, stride, padding = map(
+        _square, (call.kernel_size, call.kernel_size if call.stride is None else call.stride, call.padding)
+    )
     if not side or not stride or padding is None or not (stride > 0 and 0 <= padding <= side // 2):
         return None
     spares = [size + 2 * padding - side for size in shape[2:]]
-    fits = all(spare >= 0 and not (module.ceil_mode and spare % stride) for spare in spares)
+    fits = all(spare >= 0 and not (call.ceil_mode and spare % stride) for spare in spares)
     return MaxPool(side, stride, padding) if fits else None
 
 
@@ -228,7 +277,7 @@ def match_step(layers: Sequence[Any], shape: Sequence[int], packed: bool) -> tup
     A pool does too little to repay a change of layout, so it is taken only if the maps are `packed` already or will be
     next. A strided convolution packs its input in a way of its own, so it is taken only if they are not.
     """
-    pool = _match_pool(layers[0], shape) if len(shape) == 4 and min(shape) > 0 else None
+    pool = _match_pool(layers[0], shape)
     if pool and not packed:
         pooled = (*shape[:2], *map(pool.side_after, shape[2:]))
         pool = pool if len(layers) > 1 and match_step(layers[1:], pooled, packed=True) else None

@@ -4,6 +4,7 @@ Sharing one `__dict__` is what keeps parameters, buffers, hooks and training mod
 is edited later. Containers reached through a twin are twins too; single layers are the original's own.
 """
 
+import logging
 from collections.abc import Iterable, Iterator, MutableMapping
 from functools import cache
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from plainnet.engine.executor import Executor
-from plainnet.engine.patterns import acts_as, does_nothing, has_hooks
+from plainnet.engine.patterns import acts_as, does_nothing, has_hooks, missing_from_pytorch
 
 
 class _Children(MutableMapping[str, Any]):
@@ -56,6 +57,18 @@ class Twin:
         """Code such as Sequential's slicing builds `type(self)(...)`. That gives the ordinary class."""
         return cls.original_class(*args, **kwargs)  # type: ignore[attr-defined]
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A parametrisation derives a class from this and swaps it in, which must happen to the original."""
+        return type(self._twin_children.original)
+
+    def _has_followed_class(self) -> bool:
+        """Take on the original's class. False if that has not changed."""
+        latest = _twin_class(self.__class__)
+        if is_stale := type(self) is not latest:
+            vars(object)["__class__"].__set__(self, latest)
+        return is_stale
+
     @property
     def _modules(self) -> _Children:
         return self._twin_children
@@ -63,20 +76,22 @@ class Twin:
     def __getattr__(self, name: str) -> Any:
         if name in self.__dict__["_modules"]:
             return self._twin_children[name]
-        return super().__getattr__(name)  # type: ignore[misc]
+        return getattr(self, name) if self._has_followed_class() else super().__getattr__(name)  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_modules":
             value = {key: self._twin_children.unwrap(child) for key, child in value.items()}
         setattr(self._twin_children.original, name, self._twin_children.unwrap(value))
+        self._has_followed_class()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         original = self._twin_children.original
         if torch.compiler.is_compiling():
             return original(*args, **kwargs)
+        self._has_followed_class()
         # Hooks are handed the module that was called, and theirs is the original.
         call = original if has_hooks(original) else super().__call__  # type: ignore[misc]
-        return self._twin_children.executor.call(call, *args, **kwargs)
+        return self._twin_children.executor.call(original, call, *args, **kwargs)
 
     def train(self, mode: bool = True) -> Any:
         self._twin_children.original.train(mode and not self._twin_children.executor.frozen)
@@ -117,11 +132,22 @@ def _twin_class(original_class: type) -> type:
 def make_twin(original: nn.Module, executor: Executor) -> nn.Module:
     if isinstance(original, torch.jit.ScriptModule):  # its state and its code are outside Python
         return original
+    if not torch.compiler.is_compiling() and (problem := missing_from_pytorch(original)):
+        _step_aside(problem)
+        return original
     original_class: type = type(original)
     twin: nn.Module = object.__new__(_twin_class(original_class))
     object.__setattr__(twin, "__dict__", original.__dict__)
     object.__setattr__(twin, "_twin_children", _Children(original, executor))
     return twin
+
+
+@cache
+def _step_aside(problem: str) -> None:
+    advice = "Results are the same, but slower. Upgrade plainnet, or install an earlier PyTorch"
+    logging.getLogger("plainnet").warning(
+        "plainnet's kernels are off, as PyTorch %s has changed (%s). %s.", torch.__version__, problem, advice
+    )
 
 
 def original_of(module: Any) -> nn.Module:

@@ -9,11 +9,13 @@ from plainnet.data import known
 from plainnet.data.preprocessing import Preprocessing
 from plainnet.data.sources import locate, read_listing
 from plainnet.errors import PlainnetError
+from plainnet.files import user_path
 from plainnet.model.checkpoints import Recognised
 from plainnet.model.model import Description
 from plainnet.nets.architectures import LARGEST_SMALL_INPUT, find_architecture
 from plainnet.terminal import abridged, say
 
+ClassNames = Sequence[str | int] | str | os.PathLike[str]
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CIFAR_MEAN = (0.4914, 0.4822, 0.4465)
 
@@ -41,7 +43,7 @@ def assume(file: Recognised) -> Description:
 
 def override(
     description: Description,
-    classes: Sequence[str] | str | None,
+    classes: ClassNames | None,
     mean: Sequence[float] | None,
     std: Sequence[float] | None,
 ) -> Description:
@@ -56,14 +58,14 @@ def override(
     return replace(description, classes=names, wnids=None)
 
 
-def _class_names(source: str) -> list[str]:
+def _class_names(source: str | os.PathLike[str]) -> list[str]:
     """From names with commas between them, a text file with one on each line, or a data set."""
     if isinstance(source, str) and "," in source and not os.path.exists(source):  # noqa: PTH110  # any length is safe
         return [name.strip() for name in source.split(",")]
     if Path(source).suffix.lower() != ".txt":
         return list(read_listing(locate(source)).classes)
     try:
-        return [line.strip() for line in Path(source).read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+        return [line.strip() for line in user_path(source).read_text(encoding="utf-8-sig").splitlines() if line.strip()]
     except (OSError, UnicodeDecodeError) as error:
         raise PlainnetError(f"Cannot read class names from {source} ({error}).") from error
 

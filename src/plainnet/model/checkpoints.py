@@ -15,6 +15,10 @@ from plainnet.nets.architectures import ARCHITECTURES, LARGEST_SMALL_INPUT, find
 from plainnet.nets.builder import Network, build
 from plainnet.nets.options import Options
 
+_SAVED_BY_PYTORCH = re.compile(
+    rb"PK\x03\x04.{26}[^/]*/data\.pkl|\x80.(\x95.{8})?\x8a\x0al\xfc\x9c", re.DOTALL
+)  # now, and before 1.6
+_SHORTEST_TOLD = 16  # bytes
 _WRAPPERS = ("state_dict", "net", "model", "model_state_dict")
 _TIMM_HEAD = {"pre_logits.fc1": "classifier.0", "pre_logits.fc2": "classifier.3", "head.fc": "classifier.6"}
 
@@ -33,13 +37,10 @@ def read_pytorch_file(path: Path) -> dict[str, Tensor]:
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # they only precede the real error
             content = torch.load(file, map_location="cpu", weights_only=True)
-    except PermissionError:
+    except (PermissionError, MemoryError):
         raise
     except Exception as error:  # a damaged pickle can raise any type
-        if needed := re.search(r"GLOBAL (\S+)", str(error)):
-            cure = "Save the network's state_dict() instead."
-            raise PlainnetError(f"{path} would have to run code ({needed[1]}) to be opened. {cure}") from error
-        raise PlainnetError(f"{path} is cut off, damaged or not a model file. Use another copy.") from error
+        raise PlainnetError(f"{path} {_why_unreadable(path, str(error))}") from error
     while isinstance(content, Mapping) and (wrapper := next((key for key in _WRAPPERS if key in content), None)):
         content = content[wrapper]
     if not isinstance(content, Mapping) or not all(isinstance(value, Tensor) for value in content.values()):
@@ -48,6 +49,22 @@ def read_pytorch_file(path: Path) -> dict[str, Tensor]:
         if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_complex() or tensor.is_quantized:
             raise PlainnetError(f"In {path}, {key} is not a plain tensor of real numbers. Save the weights as float32.")
     return {str(key): tensor for key, tensor in content.items()}
+
+
+def _why_unreadable(path: Path, report: str) -> str:
+    cure = "Save the network's state_dict() with torch.save."
+    if needed := re.search(r"GLOBAL (\S+)", report):
+        return f"would have to run code ({needed[1]}) to be opened. {cure}"
+    if "TorchScript" in report:
+        return f"is a TorchScript program, which would have to run code to be opened. {cure}"
+    with path.open("rb") as file:
+        opening = file.read(512)
+    if len(opening) >= _SHORTEST_TOLD:
+        if not _SAVED_BY_PYTORCH.match(opening):
+            return "is not a model file that plainnet reads. Give a safetensors file, or a state dict from torch.save."
+        if "Unsupported operand" in report:
+            return f"is pickled in a way that PyTorch cannot open without running code. {cure}"
+    return "is cut off or damaged. Use another copy."
 
 
 def recognise(found: Mapping[str, Tensor], origin: Path, arch: str | None) -> Recognised:

@@ -1,7 +1,9 @@
 """Write a model as an ONNX graph, and keep the file only if ONNX Runtime agrees with PyTorch on it."""
 
+import copy
 import json
 import os
+from dataclasses import replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,15 +11,18 @@ from pathlib import Path
 import torch
 from torch.nn import functional as F
 
+from plainnet.arguments import type_checked
 from plainnet.errors import PlainnetError
-from plainnet.files import output_path, replacing
+from plainnet.files import replacing, utf8_name
 from plainnet.model.loading import ModelSource, as_model
 from plainnet.model.model import Model, checked_logits
+from plainnet.outputs import output_path
 
 _MOST_BYTES = 2**31 - 1  # of a protocol buffer
 _LARGEST_ERROR = 1e-3
 
 
+@type_checked()
 def export(model: Model | ModelSource, path: str | os.PathLike[str]) -> float:
     """The graph takes float32 RGB in 0..1, (batch, 3, height, width), and gives logits. Returns their error."""
     target = output_path(path, ".onnx", "The exported file's name")
@@ -26,6 +31,8 @@ def export(model: Model | ModelSource, path: str | os.PathLike[str]) -> float:
     from plainnet.model.onnx_graph import to_onnx
 
     model = as_model(model)
+    if not next(model.net.parameters()).is_cpu:  # the check needs plain float32, at sizes that MPS cannot pool
+        model = replace(model, net=copy.deepcopy(model.net).cpu())
     pieces = to_onnx(model, _metadata(model))
     if sum(map(len, pieces)) > _MOST_BYTES:
         raise PlainnetError("The model has more than the 2 GiB that an ONNX file can hold. Train a smaller one.")
@@ -58,7 +65,8 @@ def _disagreement(model: Model, file: Path) -> float:
     options, size = onnxruntime.SessionOptions(), model.preprocessing.size
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.disable_prepacking", "1")  # it would take longer than the check
-    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    with utf8_name(file) as name:
+        session = onnxruntime.InferenceSession(name, options, providers=["CPUExecutionProvider"])
     random, errors = torch.Generator().manual_seed(0), []
     for count, shape in ((2, (size, size)), (1, (size + 3, size + 37))):
         images = F.interpolate(torch.rand(count, 3, 8, 8, generator=random), shape, mode="bilinear")

@@ -1,20 +1,25 @@
 """Plainnet's files: safetensors with one JSON record in the metadata. Reading one never runs its code."""
 
 import json
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import pydantic
 import safetensors
 import safetensors.torch
+import torch
+import xxhash
 from torch import Tensor
 
 from plainnet.errors import PlainnetError
-from plainnet.files import replacing
+from plainnet.files import replacing, utf8_name
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.safetensors"
 _METADATA_KEY = "plainnet"
+_CHECKSUM = re.compile(r', "checksum": "(\w*)"\}$')
 Record = TypeVar("Record")
 
 
@@ -40,13 +45,30 @@ def parse_record(text: str | bytes, kind: type[Record], origin: Path) -> Record:
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], record: Any) -> None:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    text = dump_record(record)
+    signed = f'{text[:-1]}, "checksum": "{_checksum(plain, text)}"}}'
     with replacing(path) as partial:
         mode = partial.stat().st_mode
         try:
-            safetensors.torch.save_file(plain, partial, {_METADATA_KEY: dump_record(record)})
+            safetensors.torch.save_file(plain, partial, {_METADATA_KEY: signed})
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from error
         partial.chmod(mode)  # safetensors makes its files private
+
+
+def _checksum(tensors: dict[str, Tensor], record: str) -> str:
+    digest = xxhash.xxh3_64(record.encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def check_checksum(tensors: dict[str, Tensor], record: str | None, origin: Path) -> None:
+    """safetensors has none of its own, and damaged weights are still numbers."""
+    if record and (found := _CHECKSUM.search(record)) and found[1] != _checksum(tensors, record[: found.start()] + "}"):
+        raise PlainnetError(
+            f"{origin} has been damaged or changed since it was saved: its checksum is wrong. Use another copy."
+        )
 
 
 def is_safetensors(path: Path) -> bool:
@@ -60,14 +82,29 @@ def read_safetensors(path: Path, mapped: bool = False) -> tuple[dict[str, Tensor
     Only a file that is never overwritten may stay `mapped`: a change to it would take the process down.
     """
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            found = ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
-            tensors = {name: tensor if mapped else tensor.clone() for name, tensor in found}
+        with utf8_name(path) as name, safetensors.safe_open(name, "pt") as file:
+            found = ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
+            tensors = {key: tensor if mapped else tensor.clone() for key, tensor in found}
             return tensors, (file.metadata() or {}).get(_METADATA_KEY)
     except safetensors.SafetensorError as error:
+        if "unknown variant" in str(error):
+            raise PlainnetError(
+                f"{path} holds a type of number that safetensors cannot read. Save it in float32."
+            ) from error
         raise PlainnetError(f"{path} is cut off or damaged. Use another copy.") from error
     except OSError as error:
         raise PlainnetError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def read_record(path: Path) -> str:
+    """Without the tensors. Empty if there is none, or the file cannot be read."""
+    with (
+        suppress(OSError, safetensors.SafetensorError),
+        utf8_name(path) as name,
+        safetensors.safe_open(name, "pt") as file,
+    ):
+        return (file.metadata() or {}).get(_METADATA_KEY, "")
+    return ""
 
 
 def first_mismatch(found: dict[str, Tensor], expected: dict[str, Tensor]) -> str | None:

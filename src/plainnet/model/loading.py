@@ -1,33 +1,45 @@
 """From what the user calls MODEL to a Model."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from plainnet.arguments import type_checked
 from plainnet.data import known
+from plainnet.devices import choose_device
 from plainnet.errors import PlainnetError
-from plainnet.model.assumptions import assume, override, say_assumptions
+from plainnet.files import user_path
+from plainnet.model.assumptions import ClassNames, assume, override, say_assumptions
 from plainnet.model.checkpoints import read_pytorch_file, recognise
-from plainnet.model.file import MODEL_FILE, check_tensors, is_safetensors, parse_record, read_safetensors
+from plainnet.model.file import (
+    MODEL_FILE,
+    check_checksum,
+    check_tensors,
+    is_safetensors,
+    parse_record,
+    read_safetensors,
+)
 from plainnet.model.model import Description, Model
 from plainnet.model.public import fetch_public_weights
 from plainnet.nets.architectures import ARCHITECTURES, WITH_PUBLIC_WEIGHTS
 from plainnet.nets.builder import build
-from plainnet.runtime import choose_device
+from plainnet.runtime import advising_on_memory
 from plainnet.terminal import say
 
 ModelSource = str | os.PathLike[str]
 
 
+@type_checked()
 def load(
     source: ModelSource,
     device: str = "cpu",
     *,
     arch: str | None = None,
-    classes: Sequence[str] | str | None = None,
+    classes: ClassNames | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
 ) -> Model:
@@ -36,7 +48,8 @@ def load(
     The keywords say what a checkpoint cannot. `classes` may also be a text file of names, or a data set that has them.
     """
     target = choose_device(device)
-    return _read_model(source, *_find_file(source), target, arch, classes, mean, std)
+    with advising_on_memory("Close other programs, or use a smaller model."):
+        return _read_model(source, *_find_file(source), target, arch, classes, mean, std)
 
 
 def _read_model(
@@ -45,7 +58,7 @@ def _read_model(
     is_public: bool,
     target: torch.device,
     arch: str | None = None,
-    classes: Sequence[str] | str | None = None,
+    classes: ClassNames | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
 ) -> Model:
@@ -53,6 +66,8 @@ def _read_model(
     if record is None:
         recognised = recognise(tensors, path, os.fspath(source) if is_public else arch)
         tensors, description = recognised.tensors, assume(recognised)
+    elif re.match(r'\{"format_version": \d+, "history"', record):
+        raise PlainnetError(f"{path} is a run's checkpoint, which only `plainnet resume` reads. Give the run's folder.")
     else:
         description = parse_record(record, Description, path)
     if arch not in (None, description.architecture):
@@ -63,6 +78,7 @@ def _read_model(
         net = build(description.architecture, len(description.classes), **description.options.given())
     expected: dict[str, Tensor] = net.state_dict()
     check_tensors(tensors, expected, path, description.architecture)
+    check_checksum(tensors, record, path)
     converted = {name: tensor.detach().to(target, expected[name].dtype) for name, tensor in tensors.items()}
     net.load_state_dict(converted, assign=True)
     if record is None and not is_public:
@@ -83,7 +99,7 @@ def as_model(model: Model | ModelSource, device: str = "cpu") -> Model:
 
 def own_model_file(source: ModelSource) -> Path | None:
     """The file that `source` names, directly or as a run folder."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     if (path / MODEL_FILE).exists():
         return path / MODEL_FILE
     return path if path.is_file() else None
@@ -91,7 +107,7 @@ def own_model_file(source: ModelSource) -> Path | None:
 
 def _find_file(source: ModelSource) -> tuple[Path, bool]:
     """The file, and whether it holds public weights. The user's own file or run comes before a public name."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     if own := own_model_file(source):
         return own, False
     if isinstance(source, str) and source in WITH_PUBLIC_WEIGHTS and not (path / known.RUN_MARKER).exists():

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from plainnet.arguments import type_checked
 from plainnet.data.images import ImageSource
 from plainnet.data.preprocessing import Preprocessing
 from plainnet.engine import accelerate
 from plainnet.errors import NotFiniteError, PlainnetError, check_choice
+from plainnet.files import user_path
 from plainnet.model.file import write_tensors
 from plainnet.model.provenance import Provenance, unpack_digests
 from plainnet.model.stream import Named, expand, is_collection, map_batches
@@ -22,6 +24,8 @@ from plainnet.nets.builder import Module, Network
 from plainnet.nets.options import Options, vary
 from plainnet.nets.summary import summarise
 from plainnet.nets.taps import Taps
+from plainnet.outputs import check_replaceable
+from plainnet.parallel import shared
 from plainnet.runtime import choose_threads, computing, send
 from plainnet.terminal import abridged
 
@@ -73,6 +77,17 @@ def checked_logits(logits: Tensor) -> Tensor:
     return logits.cpu()
 
 
+@contextmanager
+def _evaluation_mode(net: nn.Module) -> Iterator[None]:
+    modes = {layer: layer.training for layer in net.modules()}
+    net.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training
+
+
 @dataclass(kw_only=True, eq=False)
 class Model(Description):
     net: Network = field(repr=False)
@@ -80,13 +95,21 @@ class Model(Description):
     single_use: bool = field(default=False, repr=False)
     """Whether the process ends after one job, as a command does."""
 
+    @type_checked()
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model file, which is all that `load` needs."""
-        description = Description(**{part.name: getattr(self, part.name) for part in fields(Description)})
-        write_tensors(Path(path).expanduser(), self.net.state_dict(), description)
+        """Write the model file, which is all that `load` needs. It replaces only another model file."""
+        check_replaceable(user_path(path), ".safetensors")
+        self.write(user_path(path))
 
-    def inputs(self, pixels: Tensor) -> Tensor:
+    def write(self, path: Path) -> None:
+        description = Description(**{part.name: getattr(self, part.name) for part in fields(Description)})
+        write_tensors(path, self.net.state_dict(), description)
+
+    def inputs(self, pixels: Tensor | np.ndarray) -> Tensor:
         """(images, height, width, 3) in 0..255 as the network takes them, on its device."""
+        if not isinstance(pixels, Tensor | np.ndarray) or pixels.ndim != 4 or pixels.shape[3] != 3:
+            found = tuple(pixels.shape) if hasattr(pixels, "shape") else f"a {type(pixels).__name__}"
+            raise PlainnetError(f"pixels must be a tensor or an array of (images, height, width, 3), not {found}.")
         return self.preprocessing.normalise(send(pixels, next(self.net.parameters()).device))
 
     def indices(self, names: Sequence[str], owner: str) -> list[int]:
@@ -103,26 +126,22 @@ class Model(Description):
     @contextmanager
     def inference(self, precision: str, threads: int | None) -> Iterator[None]:
         """Evaluation mode without gradients. Every layer's mode is put back afterwards."""
-        modes = {layer: layer.training for layer in self.net.modules()}
-        try:
-            with computing(precision, threads), torch.no_grad():
-                self.net.eval()
-                yield
-        finally:
-            for layer, training in modes.items():
-                layer.training = training
+        with computing(precision, threads), torch.no_grad(), shared(_evaluation_mode, self.net):
+            yield
 
     def accelerated(self, module: Module, precision: str, images: int) -> Module:
         """`module`, a part of the network, for so many images. PyTorch finishes a few before the kernels load."""
         is_brief = self.single_use and images * summarise(self.net.architecture, 1).multiply_adds < _WORK_OF_LOADING
-        return module if is_brief else accelerate(module, precision)
+        return module if is_brief and next(self.net.parameters()).is_cpu else accelerate(module, precision)
 
+    @type_checked("images")
     def predict(self, images: Images, top: int = 5) -> Prediction | list[Prediction]:
         """The `top` likeliest classes of a path, PIL image or array. A list, batch or folder of them gives a list."""
         predictions = list(self.predictions(images, top))
-        is_folder = isinstance(images, str | os.PathLike) and Path(images).expanduser().is_dir()
+        is_folder = isinstance(images, str | os.PathLike) and user_path(images).is_dir()
         return predictions if is_folder or is_collection(images) else predictions[0]
 
+    @type_checked("images")
     def predictions(
         self, images: Images, top: int = 5, precision: str = "exact", threads: int | None = None
     ) -> Iterator[Prediction]:
@@ -136,6 +155,7 @@ class Model(Description):
                     path=image.path, top=[self._guess(index, float(probabilities[index])) for index in best]
                 )
 
+    @type_checked("images")
     def features(
         self,
         images: Images,

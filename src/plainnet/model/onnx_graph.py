@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from plainnet.errors import PlainnetError
 from plainnet.model.model import Model
+from plainnet.outputs import MAKER
 
 _OPSET, _IR_VERSION = 17, 8
 _ACTIVATIONS = {nn.ReLU: "Relu", nn.Tanh: "Tanh", nn.Sigmoid: "Sigmoid"}
@@ -22,7 +23,7 @@ def to_onnx(model: Model, metadata: dict[str, str]) -> Pieces:
     """The file's content. Each layer's output has the layer's name."""
     images = helper.make_tensor_value_info("images", _FLOAT, ["batch", 3, "height", "width"])
     logits = helper.make_tensor_value_info("logits", _FLOAT, ["batch", len(model.classes)])
-    heading = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=[{"version": _OPSET}], producer_name="plainnet")
+    heading = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=[{"version": _OPSET}], producer_name=MAKER)
     helper.set_model_props(heading, metadata)
     graph = _Graph(helper.make_graph([], model.architecture, [images], [logits]))
     mean, std = np.array([model.preprocessing.mean, model.preprocessing.std], np.float32)[..., None, None]

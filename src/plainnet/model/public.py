@@ -1,16 +1,12 @@
 """Fetch the public ImageNet weights that torchvision trained."""
 
-import hashlib
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from plainnet.cache import cache_folder
-from plainnet.errors import PlainnetError
-from plainnet.terminal import say
+from plainnet.data.known import ALEXNET_WEIGHTS
+from plainnet.files import PARTIAL_SUFFIX, write_file
 
-ALEXNET_URL = "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"
-ALEXNET_CHECKSUM = "sha256:7be5be791159472b1fbf3c69796f7cb30dca7ad8466c2df70058c37116cdee02"
 _HUB_FILE = "model.safetensors"
 
 
@@ -18,30 +14,39 @@ def fetch_public_weights(name: str) -> Path:
     if name == "alexnet":
         from plainnet.data.download import fetch
 
-        return fetch(ALEXNET_URL, ALEXNET_CHECKSUM, cache_folder() / "weights" / Path(ALEXNET_URL).name)
-    return _fetch_from_hub(f"timm/{name}.tv_in1k")
+        ((file, checksum),) = ALEXNET_WEIGHTS.files.items()
+        return fetch(ALEXNET_WEIGHTS.url + file, checksum, cache_folder() / "weights" / file)
+    from huggingface_hub import try_to_load_from_cache
+
+    repository = f"timm/{name}.tv_in1k"
+    kept = try_to_load_from_cache(repository, _HUB_FILE)
+    return Path(kept) if isinstance(kept, str) else _fetch_from_hub(repository)
 
 
 def _fetch_from_hub(repository: str) -> Path:
-    import huggingface_hub as hub
+    """Into the hub's cache, laid out as it is where there are no links, so that timm finds it too.
 
-    with suppress(FileNotFoundError):
-        return Path(hub.hf_hub_download(repository, _HUB_FILE, local_files_only=True))
-    url = hub.hf_hub_url(repository, _HUB_FILE)
-    cure = "Try again, or get the file elsewhere and give its path as the model."
-    say(f"Downloading {url}")
+    The hub's own downloader drops its part after a break, and does not check the SHA-256 that it publishes.
+    """
+    import huggingface_hub as hub
+    from huggingface_hub.utils import build_hf_headers
+
+    from plainnet.data.download import DownloadError, fetch
+
+    url, cure = hub.hf_hub_url(repository, _HUB_FILE), "give its path as the model"
     try:
-        path = Path(hub.hf_hub_download(repository, _HUB_FILE))
+        published = hub.get_hf_file_metadata(url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
     except Exception as error:  # the hub passes on the errors of whichever HTTP library it uses
-        raise PlainnetError(f"Could not download {url} ({type(error).__name__}). {cure}") from error
-    stored = path.resolve()  # the hub names a stored file by its published SHA-256, but does not check it
-    with stored.open("rb") as file:
-        intact = (
-            not re.fullmatch("[0-9a-f]{64}", stored.name)
-            or hashlib.file_digest(file, "sha256").hexdigest() == stored.name
-        )
-    if not intact:
-        path.unlink()
-        stored.unlink()
-        raise PlainnetError(f"Could not download {url} (its checksum is wrong). {cure}")
+        raise DownloadError(url, type(error).__name__, cure) from error
+    commit, sha256 = published.commit_hash or "", published.etag or ""
+    if not (re.fullmatch("[0-9a-f]{40,64}", commit) and re.fullmatch("[0-9a-f]{64}", sha256)):
+        raise DownloadError(url, "the server gives no checksum for it", cure)
+    folder = Path(hub.constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
+    path, partial = folder / "snapshots" / commit / _HUB_FILE, folder / "blobs" / f"{sha256}{PARTIAL_SUFFIX}"
+    try:
+        fetch(url, f"sha256:{sha256}", path, partial, build_hf_headers())
+    except DownloadError as error:
+        raise DownloadError(url, error.reason, cure) from error
+    (folder / "refs").mkdir(exist_ok=True)
+    write_file(folder / "refs" / "main", commit.encode())
     return path

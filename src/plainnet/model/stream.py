@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,6 +16,7 @@ from plainnet.data.images import ImageSource, decode, is_image
 from plainnet.data.preprocessing import Preprocessing
 from plainnet.data.tree import walk
 from plainnet.errors import PlainnetError, UnknownLevelsError, UnreadableImageError
+from plainnet.files import user_path
 from plainnet.parallel import in_parallel
 from plainnet.terminal import say, warn
 
@@ -52,7 +52,7 @@ def expand(images: Any) -> list[Named]:
 def _expand(image: ImageSource) -> list[Named]:
     if not isinstance(image, str | os.PathLike):
         return [Named(image, False)]
-    path = Path(image).expanduser()
+    path = user_path(image)
     if not image or not path.exists():
         raise PlainnetError(f"There is no image or folder at '{image}'. Check the path.")
     if not path.is_dir():

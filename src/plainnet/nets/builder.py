@@ -7,6 +7,7 @@ import torch
 import torch.fx
 from torch import Tensor, nn
 
+from plainnet.arguments import type_checked
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.nets.architectures import LRN, Architecture, Conv, Pool
 from plainnet.nets.layers import Layer, minimum_size, unroll
@@ -91,6 +92,7 @@ def _check_size(images: Tensor, minimum: int) -> None:
         raise PlainnetError(f"The images are too small for this network. Its minimum is {minimum} pixels a side.")
 
 
+@type_checked()
 def build(name: str, classes: int | None = None, **options: Any) -> Network:
     """An untrained network, such as `build("vgg16_cifar", classes=10)` or `build("alexnet_2012", lrn=False)`.
 

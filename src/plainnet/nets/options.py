@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
+from plainnet.arguments import as_type
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.nets.architectures import Architecture, Conv, Pool, Stage, find_architecture
 
@@ -33,13 +34,15 @@ class Options:
     """5 or 7: one convolution of this side replaces each stack of two or three 3x3 ones, which sees as far."""
 
     def __post_init__(self) -> None:
+        for option in fields(self):
+            object.__setattr__(self, option.name, as_type(option.name, getattr(self, option.name), option.type))
         for name, choices in (("activation", ACTIVATIONS), ("pooling", POOLINGS)):
             if getattr(self, name) is not None:
                 check_choice(name, getattr(self, name), choices)
         rules: dict[str, tuple[str, Callable[[Any], bool]]] = {
             "dropout": ("at least 0 and below 1", lambda rate: 0 <= rate < 1),
             "width": (f"above 0 and at most {LARGEST_WIDTH}", lambda width: 0 < width <= LARGEST_WIDTH),
-            "size": (f"a whole number up to {LARGEST_SIZE}", lambda size: size in range(LARGEST_SIZE + 1)),
+            "size": (f"a whole number from 1 to {LARGEST_SIZE}", lambda size: 1 <= size <= LARGEST_SIZE),
             "kernel": ("5 or 7", lambda kernel: kernel in (5, 7)),
             "dense": (
                 f"at most {MOST_DENSE_LAYERS} sizes from 1 to {LARGEST_DENSE}",

@@ -8,14 +8,17 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from plainnet.arguments import as_type, type_checked
 from plainnet.data.sources import DataSource, locate, read_located
+from plainnet.devices import choose_device
 from plainnet.errors import NotFiniteError, PlainnetError
+from plainnet.files import user_path
 from plainnet.nets.options import vary as vary_network
 from plainnet.runtime import choose_threads
 from plainnet.terminal import say, silenced
 from plainnet.training.folder import RunFolder
 from plainnet.training.run import Plan, carry_out, make_plan, make_request, resume, train
-from plainnet.training.verdict import Arm, Trial, judge, write_verdict
+from plainnet.training.verdict import Arm, Trial, check_verdict_folder, judge, write_verdict
 
 _VALIDATION_SHARE = 0.1  # `train`'s own 500 images would hide most differences
 _FIXED = ("data", "seed", "out", "quiet", "validation")
@@ -29,6 +32,7 @@ class Comparison:
     """Holds comparison.csv and comparison.png."""
 
 
+@type_checked()
 def compare(
     data: DataSource,
     setting: str,
@@ -46,10 +50,13 @@ def compare(
     called again, and comparisons share the arms that they have in common.
     """
     _check(setting, values, seeds, settings)
-    settings = {"validation": _VALIDATION_SHARE} | {
-        name: value for name, value in settings.items() if value is not None
-    }
+    hints = train.__annotations__
+    given = {name: as_type(name, value, hints.get(name, Any)) for name, value in settings.items() if value is not None}
+    values = [value if value is None else as_type(setting, value, hints.get(setting, Any)) for value in values]
+    settings = {"validation": _VALIDATION_SHARE} | given
     with silenced(quiet):
+        if setting != "device":  # once, so that its reason is given once
+            settings["device"] = str(choose_device(settings.get("device", "auto"), explain=True))
         dataset = read_located(locate(data), choose_threads(settings.get("threads")))
 
         def plan_for(value: Any, seed: int) -> Plan:
@@ -67,14 +74,15 @@ def compare(
         names = [_name(plan_for(value, 0)) for value in values]  # so that a bad value is found before any training
         if len(set(names)) < len(names):
             raise PlainnetError(f"Two of the values for {setting} give the same run. Choose values that differ.")
+        folder = user_path(out or f"runs/compare-{setting}-{_hash(names, seeds)[:6]}")
+        check_verdict_folder(folder)
         trials: list[list[Trial | None]] = [[] for _ in values]
         for seed in range(seeds):
             for value, own in zip(values, trials, strict=True):
                 say(f"{setting} = {_label(value)}, seed {seed} of 0 to {seeds - 1}")
                 plan = plan_for(value, seed)
-                own.append(_trial(plan, RunFolder(Path(arms).expanduser() / _name(plan))))
+                own.append(_trial(plan, RunFolder(user_path(arms) / _name(plan))))
         judged = judge(list(map(_label, values)), trials)
-        folder = Path(out or f"runs/compare-{setting}-{_hash(names, seeds)[:6]}").expanduser()
         write_verdict(folder, setting, judged, trials)
         return Comparison(setting, judged, folder)
 
@@ -85,7 +93,7 @@ def _check(setting: str, values: Sequence[Any], seeds: int, settings: dict[str, 
         raise PlainnetError(f"A comparison cannot vary or set {name}: every arm gets the same images and seeds.")
     if settings.get(setting) is not None:
         raise PlainnetError(f"{setting} is both varied and set. Leave one out.")
-    if isinstance(values, str) or len(values) < 2:
+    if len(values) < 2:
         raise PlainnetError(f"Give at least two values for {setting}, as in --vary {setting}=A,B.")
     if seeds < 1:
         raise PlainnetError(f"seeds must be at least 1, not {seeds}.")

@@ -1,6 +1,5 @@
 """Take a run from wherever it stands to its end: the remaining epochs, calibration, a score and a report."""
 
-import shlex
 import time
 from dataclasses import asdict, replace
 
@@ -12,6 +11,7 @@ from plainnet.analysis.evaluation import score
 from plainnet.analysis.report import write_report
 from plainnet.data.splits import is_copy_of
 from plainnet.errors import NotFiniteError, PlainnetError, WriteError
+from plainnet.files import shell_word
 from plainnet.model import Model
 from plainnet.model.file import check_tensors
 from plainnet.model.model import training_digests
@@ -41,7 +41,12 @@ def finish_run(folder: RunFolder, settings: Settings, data: RunData, start: Mode
             say(f"Run folder: {folder.path}")
             _finish(folder, settings, data, start, interruptions)
     except (KeyboardInterrupt, SystemExit, WriteError):
-        say(f"Stopped. To go on: plainnet resume {shlex.quote(str(folder.path))}")
+        word = shell_word(folder.path)
+        say(
+            f"Stopped. To go on: plainnet resume {word}"
+            if word
+            else "Stopped. To go on, give `plainnet resume` its folder."
+        )
         raise
 
 
@@ -69,6 +74,7 @@ def _finish(
     outcomes = score([model], dataset, split, splits[held], threads=settings.threads)
     shown = asdict(settings) | {"versions": None, "temperature": round(temperature, 4)}
     processes.first_only(write_report)(folder.report_file, model, outcomes, splits, shown, batch, settings.threads)
+    folder.write_history(history, is_last=True)
     folder.write_result(Result(**outcomes.score(), temperature=temperature))
 
 
@@ -81,6 +87,7 @@ def _train_epochs(
 ) -> list[Epoch]:
     epochs, steps, images = trainer.settings.recipe.epochs, len(trainer.batches), len(trainer.train.labels)
     history, partway = _restore(folder, trainer)
+    modelled = folder.epochs_in_model()  # which is ahead if the checkpoint is from a backup
     saved, warned = time.monotonic(), False
 
     def advance(done: int) -> None:
@@ -108,7 +115,7 @@ def _train_epochs(
                 ) from error
             folder.write_checkpoint(trainer.state(), history, Partway())
             saved = time.monotonic()
-            if len(history) < epochs:  # the last epoch's model is saved once it is calibrated
+            if modelled < len(history) < epochs:  # the last epoch's model is saved once it is calibrated
                 folder.write_model(_model_after(trainer, provenance, history))
             folder.write_history(history)
             say(_epoch_line(history[-1], epochs))

@@ -3,9 +3,10 @@
 import csv
 import io
 import itertools
+import json
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
@@ -14,21 +15,30 @@ import numpy as np
 import pydantic
 from torch import Tensor
 
+from plainnet.data.dataset import Dataset
 from plainnet.data.known import RUN_MARKER
-from plainnet.errors import PlainnetError
+from plainnet.errors import PlainnetError, WriteError
 from plainnet.files import PARTIAL_SUFFIX, check_new_or_empty, remove, scratch_folder, write_file
 from plainnet.model import Model
-from plainnet.model.file import MODEL_FILE, Record, dump_record, parse_record, read_safetensors, write_tensors
+from plainnet.model.file import (
+    MODEL_FILE,
+    Record,
+    check_checksum,
+    dump_record,
+    parse_record,
+    read_record,
+    read_safetensors,
+    write_tensors,
+)
+from plainnet.model.model import Description
 from plainnet.processes import first_only
+from plainnet.terminal import warn
 from plainnet.training.history import Epoch, Partway
+from plainnet.training.recorded_splits import RecordedSplits
 from plainnet.training.settings import Settings
 
+_LAST_HISTORY = "history.final.csv"
 _LOCK, _UNFINISHED = ".lock", f".*{PARTIAL_SUFFIX}"
-
-
-@dataclass(frozen=True)
-class _Splits:
-    rows: dict[str, list[int]]
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,7 @@ class RunFolder:
         self.checkpoint_file, self.history_file = path / "checkpoint.safetensors", path / "history.csv"
         self.model_file, self.result_file = path / MODEL_FILE, path / "result.json"
         self.report_file = path / "report.html"
+        self._history_is_held = False
 
     @first_only
     def check_unused(self) -> None:
@@ -86,8 +97,11 @@ class RunFolder:
             raise PlainnetError(f"Cannot write in {self.path}: {error.strerror}.") from error
 
     @first_only
-    def begin(self, settings: Settings, splits: dict[str, np.ndarray], or_next: bool = False) -> "RunFolder":
+    def begin(
+        self, settings: Settings, dataset: Dataset, rows: dict[str, np.ndarray], or_next: bool = False
+    ) -> "RunFolder":
         """A new folder appears with all that `resume` needs. With `or_next`, a taken name gets -2, and so on."""
+        splits = RecordedSplits.of(dataset, rows)
         if self.path.exists() and not or_next:
             with self.locked():
                 self.check_unused()
@@ -107,27 +121,44 @@ class RunFolder:
             ) from error
         raise PlainnetError(f"Another command has just taken {self.path}. Choose another --out.")
 
-    def _write_plan(self, settings: Settings, splits: dict[str, np.ndarray]) -> None:
-        write_file(self.splits_file, dump_record(_Splits({name: r.tolist() for name, r in splits.items()})).encode())
+    def _write_plan(self, settings: Settings, splits: RecordedSplits) -> None:
+        write_file(self.splits_file, dump_record(splits).encode())
         write_file(self.settings_file, dump_record(settings, indent=2).encode())
+
+    def _has_foreign_settings(self) -> bool:
+        with suppress(OSError, ValueError, TypeError, RecursionError):
+            return "format_version" not in json.loads(self.settings_file.read_bytes())
+        return False
 
     @first_only
     def read_settings(self) -> Settings:
-        if not self.settings_file.exists():
+        if not self.settings_file.exists() or self._has_foreign_settings():
             raise PlainnetError(f"There is no run at '{self.path}'. Give a folder that `plainnet train` made.")
         return _read(self.settings_file, Settings)
 
     @first_only
-    def read_splits(self, images: int) -> dict[str, np.ndarray]:
-        splits = {name: np.array(rows) for name, rows in _read(self.splits_file, _Splits).rows.items()}
-        listed = np.concatenate([np.arange(0), *splits.values()])
-        if "train" not in splits or len(splits) < 2 or len(np.intersect1d(listed, np.arange(images))) < len(listed):
-            raise PlainnetError(f"{self.splits_file} is damaged: it lists an image twice, or one that is not there.")
-        return splits
+    def read_splits(self) -> RecordedSplits:
+        return _read(self.splits_file, RecordedSplits)
+
+    @first_only
+    def check_resumable(self) -> None:
+        """Without its checkpoint a run starts from the beginning, and would replace its model with a worse one."""
+        if not self.checkpoint_file.exists() and self.model_file.exists():
+            raise PlainnetError(
+                f"{self.checkpoint_file} is missing, so the run cannot go on. Put it back. {self.model_file} is "
+                "untouched: `plainnet evaluate` scores it, and `plainnet train --weights` starts a new run from it."
+            )
+
+    @first_only
+    def epochs_in_model(self) -> int:
+        with suppress(PlainnetError):
+            model = parse_record(read_record(self.model_file), Description, self.model_file)
+            return model.provenance.epochs_done if model.provenance else 0
+        return 0
 
     @first_only
     def write_model(self, model: Model) -> None:
-        model.save(self.model_file)
+        model.write(self.model_file)
 
     @first_only
     def write_checkpoint(self, state: dict[str, Tensor], history: list[Epoch], partway: Partway) -> None:
@@ -139,25 +170,36 @@ class RunFolder:
             return None
         state, record = read_safetensors(self.checkpoint_file)
         progress = parse_record(record or "", _Progress, self.checkpoint_file)
+        check_checksum(state, record, self.checkpoint_file)
         return state, progress.history, progress.partway
 
     @first_only
-    def write_history(self, history: list[Epoch]) -> None:
+    def write_history(self, history: list[Epoch], is_last: bool = False) -> None:
+        """It only repeats the checkpoint, so the run goes on if it cannot be replaced, as when Excel has it open."""
         text = io.StringIO()
         table = csv.DictWriter(text, [column.name for column in fields(Epoch)], lineterminator="\n")
         table.writeheader()
         table.writerows(map(asdict, history))
-        write_file(self.history_file, text.getvalue().encode())
+        try:
+            write_file(self.history_file, text.getvalue().encode())
+        except WriteError as error:
+            if not isinstance(error.__cause__, PermissionError):
+                raise
+            if is_last:
+                write_file(whole := self.path / _LAST_HISTORY, text.getvalue().encode())
+                warn(f"Another program has {self.history_file} open, so the whole history is in {whole}.")
+            elif not self._history_is_held:
+                warn(f"Another program has {self.history_file} open. It is brought up to date once that closes it.")
+            self._history_is_held = True
 
     def read_history(self) -> list[Epoch]:
+        file = whole if (whole := self.path / _LAST_HISTORY).exists() else self.history_file
         try:
-            rows = csv.DictReader(self.history_file.read_text(encoding="utf-8").splitlines())
+            rows = csv.DictReader(file.read_text(encoding="utf-8").splitlines())
             cells = [{name: cell or None for name, cell in row.items()} for row in rows]
             return pydantic.TypeAdapter(list[Epoch]).validate_python(cells)
         except (OSError, ValueError) as error:
-            raise PlainnetError(
-                f"{self.history_file} is missing or damaged. Delete the run to train it again."
-            ) from error
+            raise PlainnetError(f"{file} is missing or damaged. Delete the run to train it again.") from error
 
     @first_only
     def write_result(self, result: Result) -> None:

@@ -1,4 +1,4 @@
-"""Let Ctrl-C and SIGTERM wait for a moment at which the run can be saved."""
+"""Let Ctrl-C, SIGTERM and a closed terminal wait for a moment at which the run can be saved."""
 
 import signal
 import threading
@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NoReturn
 
-_USUAL_HANDLERS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+_ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+_USUAL_HANDLERS = {signal.SIGINT: signal.default_int_handler, **dict.fromkeys(_ENDINGS, signal.SIG_DFL)}
 
 
 class Interruptions:
@@ -34,9 +35,10 @@ class Interruptions:
             self.stop()
 
     def stop(self) -> NoReturn:
-        raise KeyboardInterrupt if self.pending == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+        raise KeyboardInterrupt if self.pending == signal.SIGINT else SystemExit(128 + self.pending)
 
     def _receive(self, number: int, frame: object) -> None:
-        is_first, self.pending = not self.pending, number
-        if not (self._may_wait and is_first):
+        is_patient = not self.pending or number == getattr(signal, "SIGHUP", None)  # a closing terminal sends it twice
+        self.pending = number
+        if not (self._may_wait and is_patient):
             self.stop()

@@ -1,6 +1,5 @@
 """The one training loop. It is handed training and validation images, and never the test split."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -20,6 +19,7 @@ from plainnet.nets.builder import Network, build
 from plainnet.nets.options import vary
 from plainnet.nets.taps import Taps
 from plainnet.runtime import send
+from plainnet.terminal import clock
 from plainnet.training.head import fit_head
 from plainnet.training.history import Epoch, Partway, rate_factor
 from plainnet.training.initialisation import SAMPLE_PIXELS, initialise
@@ -80,7 +80,7 @@ class Trainer:
         return net
 
     def _enter(self, partway: Partway) -> None:
-        self._steps, self._started = partway.steps, time.perf_counter() - partway.seconds
+        self._steps, self._started = partway.steps, clock() - partway.seconds
         self._totals = torch.tensor([partway.loss, partway.hits], device=self.device)
 
     def _seed(self, *place: int) -> None:
@@ -112,7 +112,7 @@ class Trainer:
             train_top1=partway.hits / images,
             validation_loss=validation_loss,
             validation_top1=validation_top1,
-            seconds=round(time.perf_counter() - self._started, 2),
+            seconds=round(clock() - self._started, 2),
         )
 
     def _descend(self, history: Sequence[Epoch], advance: Advance) -> float:
@@ -203,7 +203,7 @@ class Trainer:
         sums = torch.stack([tensor.sum().to(self.device) for tensor in (self._totals, *state.values())])
         if not sums.isfinite().all():
             raise NotFiniteError("the loss or a weight is NaN or infinite")
-        return Partway(self._steps, *self._totals.tolist(), time.perf_counter() - self._started)  # type: ignore[call-arg]
+        return Partway(self._steps, *self._totals.tolist(), clock() - self._started)  # type: ignore[call-arg]
 
     def state(self) -> dict[str, Tensor]:
         """All that changes as the run goes on. The schedule and the random numbers follow from the step."""

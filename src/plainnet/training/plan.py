@@ -64,7 +64,7 @@ class Request:
     def __post_init__(self) -> None:
         check_choice("recipe", self.recipe, RECIPE_NAMES)
         check_choice("precision", self.precision, PRECISIONS)
-        check_choice("fit", self.fit or "crop", FITS)
+        check_choice("fit", "crop" if self.fit is None else self.fit, FITS)
         check_seed(self.seed)
         if self.validation is not None and not 0 <= self.validation <= 0.5:
             raise PlainnetError(f"validation must be a share from 0 to 0.5, not {self.validation}.")

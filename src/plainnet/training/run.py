@@ -9,17 +9,20 @@ from typing import Any
 import numpy as np
 
 from plainnet import processes
+from plainnet.arguments import type_checked
 from plainnet.data.dataset import Dataset
 from plainnet.data.known import RUN_MARKER, are_wnids
 from plainnet.data.sources import DataSource, locate, read_located
 from plainnet.data.splits import fewer, make_splits
+from plainnet.devices import choose_device
 from plainnet.errors import PlainnetError
+from plainnet.files import user_path
 from plainnet.model import Model, load
 from plainnet.model.loading import ModelSource, load_public, own_model_file
 from plainnet.model.model import training_digests
 from plainnet.nets.architectures import WITH_PUBLIC_WEIGHTS
 from plainnet.nets.options import Options
-from plainnet.runtime import choose_device, choose_threads
+from plainnet.runtime import choose_threads
 from plainnet.terminal import say, silenced, warn
 from plainnet.training.announcement import announce
 from plainnet.training.completion import finish_run
@@ -47,6 +50,7 @@ class Plan:
     start: Model | None
 
 
+@type_checked()
 def train(
     data: DataSource,
     *,
@@ -82,11 +86,11 @@ def train(
 
     `options` change the network, as in `build`. Nothing is written until every image has been read.
     """
-    request = make_request(locals())
-    folder = None if out is None else RunFolder(Path(out).expanduser())
-    if folder is not None:
-        folder.check_unused()
     with silenced(quiet):
+        request = make_request(locals())
+        folder = None if out is None else RunFolder(user_path(out))
+        if folder is not None:
+            folder.check_unused()
         return _trained_model(carry_out(make_plan(request), folder), request.device)
 
 
@@ -96,7 +100,7 @@ def make_request(arguments: Mapping[str, Any]) -> Request:
         "data": locate(arguments["data"]),
         "options": Options.from_keywords(arguments["options"]),
         "weights": None if arguments["weights"] is None else _lasting_name(arguments["weights"]),
-        "device": str(choose_device(arguments["device"])),
+        "device": str(choose_device(arguments["device"], explain=True)),
         "threads": choose_threads(arguments["threads"]),
     }
     return Request(**{field.name: arguments[field.name] for field in fields(Request)} | resolved)
@@ -119,17 +123,20 @@ def carry_out(plan: Plan, folder: RunFolder | None) -> RunFolder:
     """Train into `folder`, or else into a new one under runs/."""
     settings = plan.settings
     announce(settings, plan.dataset, plan.splits)
-    decoded = decode(plan.dataset, plan.splits, settings)
+    decoded = decode(plan.dataset, plan.splits, settings, settings.data)
     if plan.start is None:
         fitted = settings.preprocessing.fitted_to(decoded.train.pixels, settings.recipe.standardise)
         settings = replace(settings, preprocessing=fitted)
     name = f"{Path(settings.data).name.partition('.')[0]}-{settings.architecture}"
-    folder = (folder or RunFolder(Path("runs") / name)).begin(settings, plan.splits, or_next=folder is None)
+    folder = (folder or RunFolder(Path("runs") / name)).begin(
+        settings, plan.dataset, plan.splits, or_next=folder is None
+    )
     with folder.locked():
         finish_run(folder, settings, decoded, plan.start)
     return folder
 
 
+@type_checked()
 def resume(
     run: str | os.PathLike[str],
     *,
@@ -141,28 +148,33 @@ def resume(
     quiet: bool = False,
 ) -> TrainedModel:
     """Carry a run on from where it was last saved. `data` says where the same data is now, if it has moved."""
-    folder = RunFolder(Path(run).expanduser())
+    folder = RunFolder(user_path(run))
     settings = folder.read_settings()
     with silenced(quiet):
         if folder.is_finished():
             say(f"{folder.path} has already finished.")
-            return _trained_model(folder, device or "cpu")
+            return _trained_model(folder, str(choose_device(device or "cpu")))
+        folder.check_resumable()
         usual_threads = settings.threads if settings.processes == processes.team().size else None
         settings = replace(
             settings,
             images_per_pass=settings.images_per_pass if images_per_pass is None else images_per_pass,
-            device=str(choose_device(device or settings.device)),
-            precision=precision or settings.precision,
+            device=str(choose_device(settings.device if device is None else device)),
+            precision=settings.precision if precision is None else precision,
             threads=choose_threads(usual_threads if threads is None else threads),
         )
         if data is None and Path(settings.data).is_absolute() and not Path(settings.data).exists():
             raise PlainnetError(f"The run's data is no longer at {settings.data}. Say where it is with --data.")
-        dataset = read_located(settings.data if data is None else locate(data), settings.threads)
-        if dataset.fingerprint() != settings.data_fingerprint:
+        location = settings.data if data is None else locate(data)
+        dataset, recorded = read_located(location, settings.threads), folder.read_splits()
+        if dataset.fingerprint() == settings.data_fingerprint:
+            splits = recorded.checked(len(dataset.images), folder.splits_file)
+        elif found := recorded.without_lost_tests(dataset, folder.splits_file):
+            dataset, splits = found
+        else:
             raise PlainnetError(f"{data or settings.data} is not the data that this run began on. Start a new run.")
-        splits = folder.read_splits(len(dataset.images))
         with folder.locked():
-            finish_run(folder, settings, decode(dataset, splits, settings), _start_again(folder, settings))
+            finish_run(folder, settings, decode(dataset, splits, settings, location), _start_again(folder, settings))
         return _trained_model(folder, settings.device)
 
 
@@ -183,11 +195,11 @@ def _load_weights(name: str) -> Model:
 
 def _lasting_name(weights: ModelSource) -> str:
     """One that `resume` can follow from any folder."""
-    path = Path(weights).expanduser()
+    path = user_path(weights)
     return str(path.resolve()) if own_model_file(weights) or (path / RUN_MARKER).exists() else os.fspath(weights)
 
 
 def _trained_model(folder: RunFolder, device: str) -> TrainedModel:
     model = processes.first_only(load)(folder.model_file)
-    model.net.to(choose_device(device))
+    model.net.to(device)
     return TrainedModel(**vars(model), run=folder.path, result=folder.read_result())

@@ -28,12 +28,15 @@ class RunData:
     validation: Labelled
 
 
-def decode(dataset: Dataset, splits: dict[str, np.ndarray], settings: Settings) -> RunData:
+def decode(dataset: Dataset, splits: dict[str, np.ndarray], settings: Settings, source: str) -> RunData:
+    """`source` is where the data is now."""
     preprocessing, scale = settings.preprocessing, settings.recipe.augmentation.stored_scale(settings.preprocessing)
     method = ascii((settings.data, preprocessing.fit, preprocessing.levels, DECODING))
     whole = partial(preprocessing.rescale, scale=scale)
-    for_training = Decoder(whole, f"{method} at {scale}", preprocessing.rescaled_bytes(dataset.sizes, scale))
-    for_validation = Decoder(preprocessing.view, f"{method}: {preprocessing.describe()}", 3 * preprocessing.size**2)
+    for_training = Decoder(whole, f"{method} at {scale}", preprocessing.rescaled_bytes(dataset.sizes, scale), source)
+    for_validation = Decoder(
+        preprocessing.view, f"{method}: {preprocessing.describe()}", 3 * preprocessing.size**2, source
+    )
 
     def labelled(rows: np.ndarray, pool: np.ndarray, decoder: Decoder) -> Labelled:
         return Labelled(

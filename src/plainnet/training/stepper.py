@@ -35,6 +35,9 @@ class Stepper:
         self.uses_autocast = torch.device(settings.device).type == cuda.DEVICE_TYPE and settings.precision == "fast"
         needs_scaling = self.uses_autocast and cuda.sixteen_bit_type() is torch.float16
         self.scaler = torch.amp.GradScaler(cuda.DEVICE_TYPE, enabled=needs_scaling)
+        for _, table, key, blank in self.entries() if needs_scaling else ():
+            # Fused SGD would make its momentum uninitialised, and keep it so if the scaler skips the first step.
+            table[key] = blank.to(settings.device).contiguous()
 
     @cached_property
     def twins(self) -> Twins | None:

@@ -43,7 +43,8 @@ class Twins:
             if tensor.ndim > 1 and tensor is not first:
                 columns = columns[twins[: len(columns)]]
             self._places[tensor] = rows, (columns.flip(-1) if tensor.ndim == 4 else columns).flatten()
-        self._spare = first.new_empty(2, max(map(Tensor.numel, weights)))  # fresh memory would cost more than the work
+        # Fresh memory would cost more than the work. They are two tensors, as MPS ignores the offset of an `out`.
+        self._spares = [first.new_empty(max(map(Tensor.numel, weights))) for _ in range(2)]
 
     def share_gradients(self) -> None:
         """Leave each gradient as that of the batch together with its mirror image."""
@@ -58,7 +59,7 @@ class Twins:
 
     @torch.no_grad()
     def _average(self, tensor: Tensor, rows: Tensor, columns: Tensor) -> None:
-        swapped, mirrored = (spare[: tensor.numel()].view(len(tensor), -1) for spare in self._spare)
+        swapped, mirrored = (spare[: tensor.numel()].view(len(tensor), -1) for spare in self._spares)
         torch.index_select(tensor.flatten(1) if tensor.ndim > 1 else tensor[:, None], 0, rows, out=swapped)
         torch.index_select(swapped, 1, columns, out=mirrored)
         tensor.add_(mirrored.view(tensor.shape)).mul_(0.5)

@@ -2,13 +2,16 @@
 
 import io
 import math
+import os
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from plainnet.errors import PlainnetError
 from plainnet.files import write_file
+from plainnet.outputs import MAKER, check_replaceable
 from plainnet.spreadsheet import write_table
 from plainnet.training.history import Epoch
 
@@ -85,6 +88,13 @@ def _epochs_to_mark(history: Sequence[Epoch]) -> float:
     return math.inf
 
 
+def check_verdict_folder(folder: Path) -> None:
+    if any(os.path.lexists(place) and not place.is_dir() for place in (folder, *folder.parents)):
+        raise PlainnetError(f"Cannot make the folder {folder}: a file is in its way. Choose another --out.")
+    for suffix in (".csv", ".png"):
+        check_replaceable(folder / f"comparison{suffix}", suffix)
+
+
 def write_verdict(folder: Path, setting: str, arms: Sequence[Arm], trials: Sequence[Trials]) -> None:
     from matplotlib.figure import Figure
 
@@ -104,5 +114,5 @@ def write_verdict(folder: Path, setting: str, arms: Sequence[Arm], trials: Seque
     means.set_title("Mean, standard deviation, and each seed", fontsize="medium")
     curves.set(xlabel="Epoch", ylabel="Training error, %")
     curves.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
-    figure.savefig(picture := io.BytesIO(), format="png", dpi=130)
+    figure.savefig(picture := io.BytesIO(), format="png", dpi=130, metadata={"Software": MAKER})
     write_file(folder / "comparison.png", picture.getvalue())

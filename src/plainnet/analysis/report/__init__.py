@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from torch import Tensor
 from plainnet.analysis.gradcam import explain_batch
 from plainnet.analysis.metrics import Outcomes
 from plainnet.analysis.report import figures
+from plainnet.data.dataset import Dataset
 from plainnet.data.splits import groups_in_both
+from plainnet.errors import ChangedImageError
 from plainnet.files import write_file
 from plainnet.model import Model
 from plainnet.spreadsheet import write_table
@@ -44,7 +47,7 @@ def write_report(
     write_table(table_beside(path), _rows(outcomes))
     dataset, classes, by_class = outcomes.dataset, outcomes.classes, outcomes.by_class()
     spread = outcomes.rows[np.linspace(0, len(outcomes.rows) - 1, min(_BATCH_SHOWN, len(outcomes.rows))).astype(int)]
-    batch = model.preprocessing.pixels(dataset.select(spread)) if training_batch is None else training_batch
+    batch = _views(model, dataset, spread)[1] if training_batch is None else training_batch
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."),
         autoescape=True,
@@ -124,11 +127,23 @@ def _confusion(outcomes: Outcomes) -> dict[str, Any]:
     }
 
 
+def _views(model: Model, dataset: Dataset, rows: np.ndarray) -> tuple[np.ndarray, Tensor]:
+    """Which of the images are still there, and their pixels. The others are black."""
+    size = model.preprocessing.size
+    is_there, pixels = np.zeros(len(rows), bool), np.zeros((len(rows), size, size, 3), np.uint8)
+    for index, image in enumerate(dataset.select(rows)):
+        with suppress(ChangedImageError):
+            pixels[index] = model.preprocessing.view(image)
+            is_there[index] = True
+    return is_there, torch.from_numpy(pixels)
+
+
 def _mistakes(model: Model, outcomes: Outcomes, threads: int | None) -> list[dict[str, Any]]:
     worst = outcomes.worst_mistakes(_MISTAKES)
+    is_there, pixels = _views(model, outcomes.dataset, outcomes.rows[worst])
+    worst, pixels = worst[is_there], pixels[is_there]
     if not worst.size:
         return []
-    pixels = model.preprocessing.pixels(outcomes.dataset.select(outcomes.rows[worst]))
     explanations = explain_batch(model, pixels, torch.from_numpy(outcomes.predicted[worst]), None, "exact", threads)
     return [
         {

@@ -41,7 +41,9 @@ def _read_array(file: File, dimensions: int) -> np.ndarray:
     try:
         with gzip.GzipFile(fileobj=stored) if name.endswith(".gz") else stored as stream:
             magic, *shape = struct.unpack(f">{1 + dimensions}I", stream.read(4 + 4 * dimensions))
-            if magic != _UNSIGNED_BYTES + dimensions or 0 in shape:
+            if magic != _UNSIGNED_BYTES + dimensions and magic >> 16 == 0:
+                raise PlainnetError(f"{name} is not an IDX array of bytes with {dimensions} axes, as MNIST's is.")
+            if magic >> 16 or 0 in shape:
                 raise EOFError("its header is not IDX")
             check_unpacked_size(name, math.prod(shape))
             content = stream.read(math.prod(shape) + 1)

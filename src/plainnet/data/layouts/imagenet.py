@@ -83,7 +83,7 @@ def _devkits(text: str, files: dict[str, File]) -> Labels:
         command, content = [sys.executable, "-P", "-c", _LIST_SYNSETS], content_of(files["meta.mat"])
         listed = subprocess.run(command, input=content, capture_output=True, check=True, timeout=_SECONDS_FOR_SYNSETS)
     except subprocess.SubprocessError as error:
-        raise ValueError("meta.mat is damaged") from error
+        raise ValueError("meta.mat does not list the synsets as the devkit's does") from error
     wnids = {int(number): wnid for number, wnid in map(str.split, listed.stdout.decode().splitlines())}
     return {number: wnids.get(int(word), "") for number, word in enumerate(text.split(), start=1)}
 

@@ -80,7 +80,12 @@ class _Shard:
             self.image_column = next((column for column in ("img", "image") if column in schema.names), None)
             label_column = next((column for column in ("label", "fine_label") if column in schema.names), None)
             if self.image_column is None or label_column is None:
-                raise ValueError(f"it needs the columns img or image, and label or fine_label, but has {schema.names}")
+                raise self._not_images(
+                    f"it needs the columns img or image, and label or fine_label, but has {schema.names}"
+                )
+            kind = schema.field(self.image_column).type
+            if not pyarrow.types.is_struct(kind) or kind.get_field_index("bytes") < 0:
+                raise self._not_images(f"its column {self.image_column} holds {kind}, not Hugging Face's images")
             groups = [shard.metadata.row_group(index) for index in range(shard.num_row_groups)]
             check_unpacked_size(f"A row group of {self.name}", max((g.total_byte_size for g in groups), default=0))
             self.labels = shard.read([label_column])[0].to_pylist()
@@ -89,7 +94,7 @@ class _Shard:
                 raise ValueError("its rows do not add up")
             for row, label in enumerate(self.labels):
                 if not isinstance(label, int | str):
-                    raise ValueError(f"row {row} lacks a label")
+                    raise self._not_images(f"row {row} lacks a label that is a name or a whole number")
             metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
             names = metadata.get("info", {}).get("features", {}).get(label_column, {}).get("names")
             is_numbered = pyarrow.types.is_integer(schema.field(label_column).type)
@@ -115,9 +120,10 @@ class _Shard:
         except PlainnetError:
             raise
         except (pyarrow.ArrowException, OSError, ValueError, LookupError, AttributeError, TypeError) as error:
-            raise PlainnetError(
-                f"{self.name} is damaged, or is not a table of images ({str(error).strip()})."
-            ) from error
+            raise PlainnetError(f"{self.name} is damaged, or is not parquet ({str(error).strip()}).") from error
+
+    def _not_images(self, reason: str) -> PlainnetError:
+        return PlainnetError(f"{self.name} is not a table of labelled images: {reason}.")
 
     def read(self, shard: Any, group: int) -> list[bytes]:
         contents = shard.read_row_group(group, [self.image_column]).flatten()[f"{self.image_column}.bytes"].to_pylist()
@@ -125,7 +131,7 @@ class _Shard:
             raise ValueError("its rows do not add up")
         for row, content in enumerate(contents, self.starts[group]):
             if not isinstance(content, bytes):
-                raise ValueError(f"row {row} lacks an image")
+                raise self._not_images(f"row {row} lacks an image")
         return contents
 
     def _image(self, group: int, row: int) -> bytes:

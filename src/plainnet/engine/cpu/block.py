@@ -13,6 +13,7 @@ from plainnet.engine.cpu.convolution import convolve, filter_gradient
 from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.cpu.packing import as_maps, as_planes
 from plainnet.engine.cpu.pointwise_kernels import Finish
+from plainnet.engine.cpu.ties import may_be_quantised
 from plainnet.engine.patterns import Block, is_plain, uses_batch_statistics
 
 
@@ -108,7 +109,8 @@ class _TrackedBlock(torch.autograd.Function):
             ctx.finish = pointwise.unchanged(len(block.weight))._replace(relu=block.relu is not None)
             return z
         ctx.finish = _finish(block, ctx.statistics)
-        return pointwise.finish_maps(z, ctx.finish, resources.workspace)
+        quantised = may_be_quantised(resources.fast, min(block.weight.shape[:2]))
+        return pointwise.finish_maps(z, ctx.finish, resources.workspace, quantised)
 
     @staticmethod
     @np.errstate(all="ignore")

@@ -1,15 +1,18 @@
 """Launch the Winograd kernels. Maps are (images, height, width, channels padded to whole vectors)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from plainnet.engine.cpu import threads
 from plainnet.engine.cpu import winograd_kernels as kernels
+from plainnet.engine.cpu.balance import Balanced, balance
 from plainnet.engine.cpu.filters import FiltersJob, Weights, prepare_filters
 from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.cpu.planning import Problem, ceil_divide, make_plan
-from plainnet.engine.cpu.pointwise import maps, padded, unchanged
+from plainnet.engine.cpu.pointwise import finish_maps, maps, padded, unchanged
 from plainnet.engine.cpu.pointwise_kernels import Finish, Maps
 from plainnet.engine.cpu.target import LANES, PANEL, ROWS
 from plainnet.engine.cpu.tiles import PatchesJob, Plan, prepare_patches, quantise_patches
@@ -70,6 +73,14 @@ def _filters(plan: Plan, weight: Tensor, group: int, backward: bool, resources: 
     return FiltersJob(plan, Weights(None, 0, 0), backward, prepared[key])
 
 
+def _balanced(block: Block, backward: bool, prepared: dict[Any, Any] | None) -> Balanced | None:
+    if prepared is None:
+        return balance(block.weight, block.groups, backward)
+    if (key := ("balanced", backward)) not in prepared:
+        prepared[key] = balance(block.weight, block.groups, backward)
+    return prepared[key]
+
+
 def convolve(
     x: Tensor,
     block: Block,
@@ -88,9 +99,15 @@ def convolve(
     height, width = height + 2 * padding - taps + 1, width + 2 * padding - taps + 1
     manner = "training" if tracked else "inference", resources.prepared is not None, resources.fast
     shape = images, height, width, inputs, outputs, taps, padding, finish.window > 1
-    plan = make_plan(Problem(*shape, *manner, torch.get_num_threads()))  # type: ignore[arg-type]
+    problem = Problem(*shape, *manner, torch.get_num_threads())  # type: ignore[arg-type]
+    plan, weights = make_plan(problem), block.weight
+    if plan.quantised:
+        if (balanced := _balanced(block, backward, resources.prepared)) is None:
+            plan = make_plan(problem._replace(fast=False))
+        elif balanced.rescale is not None:
+            x, weights = finish_maps(x, balanced.rescale, workspace), balanced.weight
     y = workspace.empty(images, height // finish.window, width // finish.window, plan.outputs * block.groups)
-    for group, weight in enumerate(block.weight.chunk(block.groups) if block.groups > 1 else [block.weight]):
+    for group, weight in enumerate(weights.chunk(block.groups) if block.groups > 1 else [weights]):
         layer, first = _filters(plan, weight, group, backward, resources), group * outputs
         source = _patches(plan, _group(x, group * inputs), workspace)
         job = kernels.ConvolveJob(source, layer, layer.filters is not None, finish, first, maps(y))

@@ -1,6 +1,6 @@
 """A dense layer as one differentiable operation. Its arithmetic is float32 at both precisions."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from plainnet.engine.patterns import is_plain
 _ROWS_PER_TASK = 128
 _MOST_ROWS_BOUND_BY_MEMORY = 3  # beyond this, nearly every weight is needed by some image
 _TASKS_PER_THREAD = 4
+_TINY = 1e-30
 
 
 def run_dense(x: Tensor, weight: Tensor, bias: Tensor | None, resources: Resources) -> Tensor:
@@ -46,20 +47,40 @@ def _product(left: Tensor, right: Tensor, transposed: bool, workspace: Workspace
     return out
 
 
-def _by_input(weight: Tensor, in_int16: bool) -> tuple[Tensor, Tensor] | None:
-    """The weights of each input side by side, and a scale for each output. None if a skipped zero could hide a NaN."""
-    (outputs, inputs), peaks = weight.shape, torch.maximum(weight.amax(1), -weight.amin(1))
-    if not peaks.isfinite().all():
+class _ByInput(NamedTuple):
+    """weight[i, j] = scales[i] * table[j, i] * input_scales[j], so that the weights of each input lie side by side."""
+
+    table: Tensor
+    scales: Tensor
+    input_scales: Tensor | None
+
+
+def _by_input(weight: Tensor, in_int16: bool) -> _ByInput | None:
+    """None if a skipped zero could hide a NaN."""
+    outputs, inputs = weight.shape
+    if not torch.stack(torch.aminmax(weight)).isfinite().all():
         return None
-    scales = peaks.clamp(min=1e-30) / torch.iinfo(torch.int16).max if in_int16 else torch.ones_like(peaks)
+    strips = [slice(first, min(first + PANEL, outputs)) for first in range(0, outputs, PANEL)]  # which fit the cache
     table = (
         Workspace().empty(inputs, padded(outputs) // (1 + in_int16)).view(torch.int16 if in_int16 else torch.float32)
     )
     table[:, outputs:] = 0
-    for first in range(0, outputs, PANEL):  # in strips that fit the cache
-        strip = slice(first, min(first + PANEL, outputs))
-        table[:, strip] = ((weight[strip] / scales[strip, None]).round_() if in_int16 else weight[strip]).T
-    return table, scales
+    scales = weight.new_ones(outputs)
+    if not in_int16:
+        for strip in strips:
+            table[:, strip] = weight[strip].T
+        return _ByInput(table, scales, None)
+    # Without a scale of their own, the small weights of a large input would round to nothing.
+    input_scales = weight.new_zeros(inputs)
+    for strip in strips:
+        sizes = weight[strip].abs()
+        input_scales.addmv_(sizes.T, 1 / (outputs * sizes.mean(1).clamp(min=_TINY)))
+    divisors = input_scales.clamp(min=_TINY)
+    for strip in strips:
+        even = weight[strip] / divisors
+        scales[strip] = torch.maximum(even.amax(1), -even.amin(1)).clamp(min=_TINY) / torch.iinfo(torch.int16).max
+        table[:, strip] = even.div_(scales[strip, None]).round_().T
+    return _ByInput(table, scales, input_scales)
 
 
 def _forward(x: Tensor, weight: Tensor, resources: Resources) -> Tensor:
@@ -68,7 +89,8 @@ def _forward(x: Tensor, weight: Tensor, resources: Resources) -> Tensor:
         prepared["by input"] = _by_input(weight, fast)
     if prepared is None or prepared["by input"] is None:
         return _product(x, weight, True, workspace) if rows > _MOST_ROWS_BOUND_BY_MEMORY else x @ weight.T
-    table, scales = prepared["by input"]
+    table, scales, input_scales = prepared["by input"]
+    x = x if input_scales is None else x * input_scales
     if rows > _MOST_ROWS_BOUND_BY_MEMORY:
         return _product(x, table, False, workspace)[:, : len(scales)] * scales
     tasks, columns = min(_TASKS_PER_THREAD * torch.get_num_threads(), depth), table.shape[1]

@@ -14,9 +14,10 @@ import numba
 from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 
-from plainnet.cache import cache_folder
+from plainnet.cache import cache_folder, mark_used
 from plainnet.engine.cpu.simd import floats_type
 from plainnet.engine.cpu.target import FEATURES
+from plainnet.terminal import off_the_clock
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate
@@ -46,7 +47,7 @@ class Compiled:
 
     @cached_property
     def code(self) -> Any:
-        with global_compiler_lock:  # Numba's cache folder is one setting for all threads
+        with global_compiler_lock, off_the_clock():  # Numba's cache folder is one setting for all threads
             folder = _kernel_folder()
             kept = list(folder.glob(f"*/*.{self.function.__name__}-*")) if folder else []
             if not kept:
@@ -88,4 +89,5 @@ def _kernel_folder() -> Path | None:
     folder = Path(numba.config.CACHE_DIR or cache_folder()) / "kernels" / digest
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
+    mark_used(folder)
     return folder if os.access(folder, os.W_OK) else None

@@ -9,9 +9,10 @@ from torch.nn import functional as F
 
 from plainnet.engine.cpu import neighbourhood_kernels as kernels
 from plainnet.engine.cpu import threads
-from plainnet.engine.cpu.memory import Workspace
+from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.cpu.pointwise import maps
 from plainnet.engine.cpu.target import LANES
+from plainnet.engine.cpu.ties import may_be_quantised
 from plainnet.engine.patterns import MaxPool, ResponseNorm, is_plain
 
 
@@ -24,32 +25,33 @@ def _normalise(x: Tensor, dy: Tensor | None, step: ResponseNorm, workspace: Work
     return out
 
 
-def _pool(x: Tensor, dy: Tensor | None, step: MaxPool, workspace: Workspace) -> Tensor:
+def _pool(x: Tensor, dy: Tensor | None, step: MaxPool, resources: Resources) -> Tensor:
+    workspace, quantised = resources.workspace, may_be_quantised(resources.fast, x.shape[3])
     images, height, width, channels = x.shape
     y = workspace.empty(images, step.side_after(height), step.side_after(width), channels) if dy is None else dy
     dx = x if dy is None else workspace.empty(*x.shape)
-    job = kernels.PoolJob(maps(x), maps(y), maps(dx), dy is not None, step.side, step.stride, step.padding)
+    job = kernels.PoolJob(maps(x), maps(y), maps(dx), dy is not None, step.side, step.stride, step.padding, quantised)
     threads.run(kernels.pool_image, job, images * (y.shape[1] if dy is None else 1), workspace, 2 * channels)
     return y if dy is None else dx
 
 
-def _launch(x: Tensor, dy: Tensor | None, step: ResponseNorm | MaxPool, workspace: Workspace) -> Tensor:
+def _launch(x: Tensor, dy: Tensor | None, step: ResponseNorm | MaxPool, resources: Resources) -> Tensor:
     """The output, or given its gradient `dy`, the gradient of `x`."""
-    return _pool(x, dy, step, workspace) if isinstance(step, MaxPool) else _normalise(x, dy, step, workspace)
+    return _pool(x, dy, step, resources) if isinstance(step, MaxPool) else _normalise(x, dy, step, resources.workspace)
 
 
 class Neighbourhood(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, step: ResponseNorm | MaxPool, workspace: Workspace) -> Tensor:
-        ctx.step, ctx.workspace = step, workspace
+    def forward(ctx: Any, x: Tensor, step: ResponseNorm | MaxPool, resources: Resources) -> Tensor:
+        ctx.step, ctx.resources = step, resources
         ctx.save_for_backward(x)
-        return _launch(x, None, step, workspace)
+        return _launch(x, None, step, resources)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
         (x,), step, create_graph = ctx.saved_tensors, ctx.step, torch.is_grad_enabled()
         if is_plain(dy) and not create_graph:
-            return _launch(x, dy.contiguous(), step, ctx.workspace), None, None
+            return _launch(x, dy.contiguous(), step, ctx.resources), None, None
         with torch.enable_grad():  # for second derivatives and batched gradients
             if isinstance(step, MaxPool):
                 y = F.max_pool2d(x.permute(0, 3, 1, 2), step.side, step.stride, step.padding)

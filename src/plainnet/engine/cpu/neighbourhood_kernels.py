@@ -7,6 +7,7 @@ from plainnet.engine.cpu.microkernels import prefetch
 from plainnet.engine.cpu.pointwise_kernels import Maps, clear, pixel
 from plainnet.engine.cpu.simd import Floats, Vector, load, splat, square_root, store, where_above
 from plainnet.engine.cpu.target import LANES
+from plainnet.engine.cpu.ties import repeats
 
 PIXELS_PER_TASK = 32
 
@@ -73,6 +74,8 @@ class PoolJob(NamedTuple):
     side: int
     stride: int
     padding: int
+    quantised: int
+    """Whether x carries the rounding of int16."""
 
 
 @helper
@@ -82,15 +85,27 @@ def covered(job: PoolJob, position: int, size: int) -> range:
 
 
 @helper
+def is_tied(job: PoolJob, image: int, rows: range, columns: range, row: int, column: int) -> bool:
+    """Whether a pixel repeats an earlier one of its window, and so cannot win."""
+    x = job.x
+    for i in range(rows.start, row + 1):
+        for j in range(columns.start, column if i == row else columns.stop):
+            if repeats(pixel(x, image, i, j), pixel(x, image, row, column), x.channels, job.quantised):
+                return True
+    return False
+
+
+@helper
 def take_largest(
-    x: Maps, image: int, rows: range, columns: range, largest: Floats, places: Floats, noting: int
+    job: PoolJob, image: int, rows: range, columns: range, largest: Floats, places: Floats, noting: int
 ) -> None:
     """With the channels innermost, no comparison waits for the one before. `places` notes which cell won."""
+    x = job.x
     earlier, cell = pixel(x, image, rows.start, columns.start), 0
     for i in rows:
         for j in columns:
             source, here = pixel(x, image, i, j), splat(cell)
-            for c in range(0, x.channels, LANES):
+            for c in range(0, 0 if noting and is_tied(job, image, rows, columns, i, j) else x.channels, LANES):
                 prefetch(source + (c + 2 * x.width * x.channels))  # for the next row of windows
                 value, best = load(source + c), load(earlier + c)
                 store(largest + c, where_above(value, best, value, best))
@@ -115,10 +130,10 @@ def pool_image(jobs: Any, task: int, scratch: Floats) -> None:
                 pixel(y, image, row, column),
             )
             if not job.backward:
-                take_largest(x, image, rows, columns, out, places, False)
+                take_largest(job, image, rows, columns, out, places, False)
                 continue
             clear(places, x.channels)
-            take_largest(x, image, rows, columns, scratch, places, True)
+            take_largest(job, image, rows, columns, scratch, places, True)
             cell = 0
             for i in rows:
                 for j in columns:

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from plainnet.engine.cpu.pointwise import padded, unchanged
-from plainnet.engine.cpu.quantise import pairs_in
+from plainnet.engine.cpu.quantise import FEWEST_QUANTISED_TERMS, pairs_in
 from plainnet.engine.cpu.schemes import SCHEMES, choose_scheme
 from plainnet.engine.cpu.target import INT16_PRODUCT, LANES, PANEL, ROWS
 from plainnet.engine.cpu.tiles import RUN, SQUARES, Plan
@@ -13,7 +13,6 @@ _TILES_PER_BLOCK = 48
 _MOST_TILES_STREAMED, _STREAMED_CHANNELS = 66, 32
 _TERMS, _TERMS_WITH_GRADIENTS = 64, 32  # Winograd magnifies the rounding of its sums, and short sums round less
 _CACHED_FLOATS = 200_000  # a larger panel of filters is worth prefetching
-_FEWEST_QUANTISED_TERMS = 32
 _ZEROS = unchanged(LANES).centre
 
 
@@ -42,7 +41,7 @@ def ceil_divide(count: int, size: int) -> int:
 @lru_cache(maxsize=1024)
 def make_plan(problem: Problem) -> Plan:
     images, height, width, inputs, outputs, taps, padding, pooled, purpose, frozen, fast, workers = problem
-    summing, is_deep = purpose == "filter gradient", inputs >= _FEWEST_QUANTISED_TERMS
+    summing, is_deep = purpose == "filter gradient", inputs >= FEWEST_QUANTISED_TERMS
     fast = fast and INT16_PRODUCT is not None
     roomy = purpose == "inference" and not (fast and is_deep)
     index = choose_scheme(images, height, width, taps, padding, pooled, roomy)
@@ -57,7 +56,7 @@ def make_plan(problem: Problem) -> Plan:
     # For a few tiles, each span of filters is used as soon as it is transformed, and never leaves the cache.
     is_one_block = by_filters and tiles <= _MOST_TILES_STREAMED and not summing
     streamed = is_one_block and not frozen
-    quantised = fast and is_deep and not streamed and (not summing or tiles >= _FEWEST_QUANTISED_TERMS)
+    quantised = fast and is_deep and not streamed and (not summing or tiles >= FEWEST_QUANTISED_TERMS)
 
     parts = 1 if by_filters else min(workers, most_parts)
     is_cached = points**2 * inputs * outputs <= _CACHED_FLOATS * (1 + quantised)  # then the tiles must leave it room

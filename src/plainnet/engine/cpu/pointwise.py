@@ -57,10 +57,12 @@ def _job(z: Tensor, y: Tensor, finish: Finish) -> tuple[FinishJob, int]:
     return FinishJob(maps(z), maps(y), finish, lines, lines_per_task), math.ceil(lines / lines_per_task)
 
 
-def finish_maps(z: Tensor, finish: Finish, workspace: Workspace) -> Tensor:
+def finish_maps(z: Tensor, finish: Finish, workspace: Workspace, quantised: bool = False) -> Tensor:
+    """With a pool, this also restores the ties in `z`."""
     images, height, width, channels = z.shape
     y = workspace.empty(images, height // finish.window, width // finish.window, channels)
-    threads.run(kernels.finish_maps, *_job(z, y, finish), workspace)
+    job, tasks = _job(z, y, finish)
+    threads.run(kernels.finish_maps, kernels.ForwardJob(job, quantised), tasks, workspace)
     return y
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from plainnet.engine.cpu.jit import helper, kernel
 from plainnet.engine.cpu.simd import Floats, Vector, load, multiply_add, splat, store, where_above
 from plainnet.engine.cpu.target import LANES
+from plainnet.engine.cpu.ties import repeats
 
 
 class Maps(NamedTuple):
@@ -112,15 +113,36 @@ def lines_of(job: FinishJob, task: int) -> range:
     return range(task * job.lines_per_task, min((task + 1) * job.lines_per_task, job.lines))
 
 
-@kernel(FinishJob)
+@helper
+def restore_ties(z: Floats, row: int, channels: int, quantised: int) -> None:
+    """In a 2x2 window, a pixel that repeats an earlier one becomes its copy, for the backward pass to see."""
+    for place in range(1, 4):
+        later = z + (place // 2 * row + place % 2 * channels)
+        for other in range(place):
+            first = z + (other // 2 * row + other % 2 * channels)
+            if repeats(first, later, channels, quantised):
+                for c in range(0, channels, LANES):
+                    store(later + c, load(first + c))
+                break
+
+
+class ForwardJob(NamedTuple):
+    layer: FinishJob
+    quantised: int
+    """Whether z carries the rounding of int16."""
+
+
+@kernel(ForwardJob)
 def finish_maps(jobs: Any, task: int, scratch: Floats) -> None:
-    job = jobs[0]
+    job, quantised = jobs[0]
     z, y, window = job.z, job.y, job.finish.window
     for line in lines_of(job, task):
         image, row = divmod(line, y.height)
         for column in range(y.width):
             source, target = pixel(z, image, row * window, column * window), pixel(y, image, row, column)
             finish_pixel(job.finish, 0, z.channels, source, z.width * z.channels, z.channels, target)
+            if window == 2:
+                restore_ties(source, z.width * z.channels, z.channels, quantised)
 
 
 class SumsJob(NamedTuple):

@@ -23,6 +23,7 @@ from plainnet.engine.cpu.simd import (
 from plainnet.engine.cpu.target import LANES
 
 LENGTH = 32_000
+FEWEST_QUANTISED_TERMS = 32
 _ROUNDER = 1.5 * 2**23  # adding this leaves a float's nearest integer in its lowest bits
 _LEAST_SAFE, _MOST_SAFE = 1e-30, 1e30  # sums of squares that have neither vanished nor overflowed
 _BOOST = 2.0**90  # brings any other finite run within those

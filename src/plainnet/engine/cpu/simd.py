@@ -119,6 +119,13 @@ def all_between(builder: Any, value: Any, low: Any, high: Any) -> Any:
     return emit_call(builder, f"llvm.vector.reduce.and.v{LANES}i1", ir.IntType(1), inside)
 
 
+@instruction(types.int64, vector_type, vector_type)
+def count_above(builder: Any, value: Any, bound: Any) -> Any:
+    """The number of lanes in which `value` exceeds `bound`."""
+    mask = builder.bitcast(builder.fcmp_ordered(">", value, bound), ir.IntType(LANES))
+    return builder.ctpop(builder.zext(mask, INT64))
+
+
 @instruction(vector_type, vector_type)
 def sum_across(builder: Any, value: Any) -> Any:
     """The sum of all lanes, in every lane."""

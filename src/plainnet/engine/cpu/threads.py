@@ -1,12 +1,12 @@
-"""Run a kernel's tasks on PyTorch's own threads.
+"""Run a kernel's tasks on PyTorch's own threads, through `torch_parallel_for` of its stable C interface.
 
 A second pool would fight PyTorch's for the cores, since idle OpenMP threads spin. Threads claim tasks as they come
 free, and no task's result depends on which thread ran it.
 """
 
 import ctypes
+import sys
 from array import array
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, get_type_hints
 
@@ -18,10 +18,9 @@ from plainnet.engine.cpu.memory import Workspace
 from plainnet.engine.cpu.simd import call_kernel, floats_at, take_ticket
 
 _NEXT_TASK, _NEXT_WORKER, _TASKS, _KERNEL, _JOB, _SCRATCH, _SCRATCH_SIZE = range(7)
-_WORDS = ctypes.POINTER(ctypes.c_int64)
 
 
-def _work(team: Any) -> None:
+def _work(begin: int, end: int, team: Any) -> None:
     scratch = floats_at(team[_SCRATCH]) + take_ticket(team, _NEXT_WORKER) * team[_SCRATCH_SIZE]
     task = take_ticket(team, _NEXT_TASK)
     while task < team[_TASKS]:
@@ -29,16 +28,11 @@ def _work(team: Any) -> None:
         task = take_ticket(team, _NEXT_TASK)
 
 
-_worker = Compiled(_work, types.void(types.CPointer(types.int64)))
+_worker = Compiled(_work, types.void(types.int64, types.int64, types.CPointer(types.int64)))
 
-
-@cache
-def _openmp_parallel() -> Any:
-    """The entry point of the OpenMP library that PyTorch links, or None where it has no such symbol."""
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if parallel is not None:
-        parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
-    return parallel
+# Elsewhere a library's symbols are also found through any other that links it.
+_parallel_for = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__).torch_parallel_for
+_parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p]  # begin, end, grain, function, data
 
 
 @cache
@@ -61,7 +55,7 @@ def _append_words(job: tuple[Any, ...], words: list[int]) -> list[int]:
 
 def run(kernel: Compiled, job: tuple[Any, ...], tasks: int, workspace: Workspace, scratch_size: int = 0) -> None:
     """Call `kernel` for tasks 0 to `tasks` - 1. Each thread gets `scratch_size` floats of its own."""
-    threads = torch.get_num_threads() if tasks > 1 else 1  # the whole team: OpenMP ends threads that are left out
+    threads = torch.get_num_threads() if tasks > 1 else 1
     scratch = workspace.scratch(threads * scratch_size) if scratch_size else None
     team = (0, 0, tasks, kernel.code.address, 0, scratch, scratch_size)
     words = array("q", _append_words(job, _append_words(team, [])))
@@ -74,13 +68,5 @@ def start(words: "array[int]", threads: int) -> None:
     """`words` are the team's counters and settings, and then the job."""
     address = words.buffer_info()[0]
     words[_NEXT_TASK], words[_NEXT_WORKER], words[_JOB] = 0, 0, address + (_SCRATCH_SIZE + 1) * words.itemsize
-    team, worker = ctypes.cast(address, _WORDS), _worker.code
-    if threads == 1:
-        worker.ctypes(team)
-    elif parallel := _openmp_parallel():
-        parallel(worker.address, team, threads, 0)
-    else:
-        with ThreadPoolExecutor(threads - 1) as pool:
-            for _ in range(threads - 1):
-                pool.submit(worker.ctypes, team)
-            worker.ctypes(team)
+    if _parallel_for(0, threads, 1, _worker.code.address, address):
+        raise RuntimeError("PyTorch could not start its threads.")

@@ -1,0 +1,56 @@
+"""Even out a convolution's input channels before they are rounded to int16.
+
+Channels share one scale there, so small values that meet large weights would be lost beside their neighbours.
+Moving each channel's size from the weights to the input leaves the sum as it was: x w = (x size) (w / size).
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from plainnet.engine.cpu.pointwise import per_channel, unchanged
+from plainnet.engine.cpu.pointwise_kernels import Finish
+
+_OUTPUTS_SAMPLED = 16
+_LEAST_EVEN_SIZE = 1 / 4  # of the mean. Rounding grows at most as much, and the public VGG16 stays above it
+_IGNORED, _MOST_IGNORED = 1 / 64, 0.25
+
+
+class Balanced(NamedTuple):
+    weight: Tensor
+    rescale: Finish | None
+    """For the input. None where the weights are even as they are."""
+
+
+@torch.no_grad()
+def balance(weight: Tensor, groups: int, backward: bool) -> Balanced | None:
+    """None where int16 is unsafe: some output reads only a part of the channels, which may be the small part."""
+    grouped = weight.unflatten(0, (groups, -1))
+    by_output = grouped.transpose(1, 2) if backward else grouped  # (groups, outputs, inputs, taps, taps)
+    sample = _shares(by_output[:, :: max(1, by_output.shape[1] // _OUTPUTS_SAMPLED)])
+    if sample.mean(1).min() >= _LEAST_EVEN_SIZE and not _is_selective(sample):
+        return Balanced(weight, None)
+    shares = _shares(by_output)
+    sizes = shares.mean(1, keepdim=True)
+    divisors = sizes.clamp(min=torch.finfo(sizes.dtype).tiny)
+    if not sizes.isfinite().all() or _is_selective((shares / divisors).masked_fill_(sizes == 0, 1)):
+        return None
+    if sizes.min() >= _LEAST_EVEN_SIZE:
+        return Balanced(weight, None)
+    evened = grouped / (divisors.transpose(1, 2) if backward else divisors)[..., None, None]
+    (scale,) = per_channel(sizes.flatten().numpy())
+    return Balanced(evened.flatten(0, 1), unchanged(sizes.numel())._replace(scale=scale))
+
+
+def _shares(by_output: Tensor) -> Tensor:
+    """(groups, outputs, inputs): the size of each filter, over the mean size of its output's filters."""
+    sizes = torch.linalg.vector_norm(by_output, 1, dim=(3, 4))
+    means = sizes.mean(2, keepdim=True)
+    return sizes.div_(means).masked_fill_(means == 0, 0)
+
+
+def _is_selective(shares: Tensor) -> bool:
+    ignored = (shares < _IGNORED).sum(2)
+    is_pruned = shares.amax(2) == 0
+    return bool(ignored.masked_fill_(is_pruned, 0).max() > _MOST_IGNORED * shares.shape[2])

@@ -1,0 +1,36 @@
+"""Find the ties in a max pool's window that rounding has broken.
+
+Over a flat part of an image, PyTorch's convolutions give equal pixels, and its pool sends the gradient to the first.
+Winograd rounds each place of a tile differently. A tolerance on single values would also catch those that are close
+by chance, so whole pixels are compared.
+"""
+
+from plainnet.engine.cpu.jit import helper
+from plainnet.engine.cpu.quantise import FEWEST_QUANTISED_TERMS
+from plainnet.engine.cpu.simd import Floats, count_above, load, multiply_add, splat, sum_across
+from plainnet.engine.cpu.target import INT16_PRODUCT, LANES
+
+_FLOAT32_ROUNDING, _INT16_ROUNDING = 2e-5, 4e-3  # what several layers add up to, with a margin
+
+
+def may_be_quantised(fast: bool, channels: int) -> bool:
+    """Fewer channels are never rounded to int16, and could agree by chance within its tolerance."""
+    return fast and INT16_PRODUCT is not None and channels >= FEWEST_QUANTISED_TERMS
+
+
+@helper
+def repeats(first: Floats, later: Floats, channels: int, quantised: int) -> bool:
+    """Whether two pixels are equal within rounding, both as vectors and in most of their channels.
+
+    By the first test alone a large constant channel would hide the others, and by the second many small ones would.
+    """
+    tolerance = splat((_INT16_ROUNDING if quantised else _FLOAT32_ROUNDING) ** 2)
+    votes, gaps, bounds = 0, splat(0), splat(0)
+    for channel in range(0, channels, LANES):
+        a, b = load(first + channel), load(later + channel)
+        gap, bound = (a - b) * (a - b), multiply_add(a, a, b * b) * tolerance
+        votes += count_above(bound, gap) - count_above(gap, bound)
+        if votes < 0:  # nearly always at the first vector
+            return False
+        gaps, bounds = gaps + gap, bounds + bound
+    return count_above(sum_across(bounds), sum_across(gaps)) > 0

@@ -1,0 +1,61 @@
+"""A run's splits as its folder keeps them, and how they are found again in the data."""
+
+import base64
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePath
+from typing import Self
+
+import numpy as np
+
+from plainnet.data.dataset import CHANGED, Dataset, Skipped
+from plainnet.data.survey import warn_of
+from plainnet.errors import PlainnetError
+from plainnet.model.provenance import unpack_digests
+
+
+@dataclass(frozen=True)
+class RecordedSplits:
+    rows: dict[str, list[int]]
+    keys: str = ""
+    """Each row's `Dataset.keys`, packed."""
+    test_names: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.keys and len(self.test_names) != len(self.rows.get("test", ())):
+            raise ValueError("each test image needs a name")
+        unpack_digests(self.keys)
+
+    @classmethod
+    def of(cls, dataset: Dataset, splits: dict[str, np.ndarray]) -> Self:
+        keys = base64.b64encode(dataset.keys().astype("<u8").tobytes()).decode()
+        names = [dataset.names[row] for row in splits.get("test", ())]
+        return cls({name: rows.tolist() for name, rows in splits.items()}, keys, names)
+
+    def checked(self, images: int, origin: Path) -> dict[str, np.ndarray]:
+        splits = {name: np.array(rows) for name, rows in self.rows.items()}
+        listed = np.concatenate([np.arange(0), *splits.values()])
+        if "train" not in splits or len(splits) < 2 or len(np.intersect1d(listed, np.arange(images))) < len(listed):
+            raise PlainnetError(f"{origin} is damaged: it lists an image twice, or one that is not there.")
+        return splits
+
+    def without_lost_tests(self, dataset: Dataset, origin: Path) -> tuple[Dataset, dict[str, np.ndarray]] | None:
+        """For data that has changed. None unless only some of its test images have, which steer nothing."""
+        if not self.keys:
+            return None
+        keys = unpack_digests(self.keys)
+        recorded, unclaimed = self.checked(len(keys), origin), defaultdict(list)
+        for row, key in reversed(list(enumerate(dataset.keys().tolist()))):
+            unclaimed[key].append(row)
+        splits = {
+            name: np.array([unclaimed[key].pop() if unclaimed[key] else -1 for key in keys[recorded[name]].tolist()])
+            for name in sorted(recorded, key=lambda name: name == "test")  # of two copies, it is the test one that went
+        }
+        tests = splits.pop("test", np.arange(0))
+        is_rest_whole = all(rows.min() >= 0 for rows in splits.values()) and len(dataset.images) <= len(keys)
+        if not is_rest_whole or (tests < 0).all() or (tests >= 0).all():
+            return None
+        named = {PurePath(file.name).parts[-2:] for file in dataset.skipped}
+        gone = (name for name, row in zip(self.test_names, tests, strict=True) if row < 0)
+        warn_of(lost := [Skipped(name, CHANGED) for name in gone if PurePath(name).parts[-2:] not in named])
+        return replace(dataset, skipped=dataset.skipped + lost), splits | {"test": tests[tests >= 0]}
