@@ -4,12 +4,15 @@ import sys
 import hypothesis
 import pytest
 import torch
+from float64_reference import USUAL_EXAMPLES
 from samples import make_images, write_folders
 
 import plainnet
 from plainnet.cli import main
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=USUAL_EXAMPLES
+)
 hypothesis.settings.register_profile("emulated", hypothesis.settings.get_profile("seeded"), max_examples=9)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 

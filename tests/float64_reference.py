@@ -12,13 +12,12 @@ import plainnet
 
 TOLERANCE = 1e-5
 TOLERANCES = {"exact": TOLERANCE, "fast": 4e-3}
+USUAL_EXAMPLES = 60
 
 
 def examples(count):
     """So many in the usual profile, and fewer in proportion under an emulator."""
-    return settings(
-        max_examples=math.ceil(count * settings().max_examples / settings.get_profile("seeded").max_examples)
-    )
+    return settings(max_examples=math.ceil(count * settings().max_examples / USUAL_EXAMPLES))
 
 
 def relative_error(found, expected):

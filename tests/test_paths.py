@@ -96,3 +96,12 @@ def test_a_name_that_no_system_allows(trained):
     for call in (plainnet.train, plainnet.load, plainnet.resume, trained.predict, trained.save, plainnet.read_image):
         with pytest.raises(plainnet.PlainnetError):
             call("a\0b")
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="elsewhere the shell expands wildcards")
+def test_windows_expands_wildcards_and_nothing_else(command, trained, photos):
+    for name in ("a[1].png", "a1.png", "%OS%.png"):
+        shutil.copy(photos / "red" / "000.png", name)
+    for given, meant in (("a[1].png", ["a[1].png"]), ("%OS%.png", ["%OS%.png"]), ("a*.png", ["a1.png", "a[1].png"])):
+        _, printed, _ = command("predict", trained.folder, given, "--json")
+        assert [json.loads(line)["path"] for line in printed.splitlines()] == meant

@@ -1,5 +1,6 @@
 """Users' paths, and files that are written whole or not at all."""
 
+import glob
 import os
 import re
 import shlex
@@ -25,6 +26,12 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     may_be_home = text.startswith("~") and (text == "~" or len(Path(text).parts) > 1)
     home = os.path.expanduser(text) if may_be_home else text  # noqa: PTH111  # Path's raises for an unknown user
     return Path(text if home != text and os.path.lexists(text) and not os.path.lexists(home) else home)
+
+
+def wildcard_matches(pattern: str) -> list[str]:
+    """Only `*` and `?` are wild, since no name on Windows holds them."""
+    is_wild = "*" in pattern or "?" in pattern
+    return sorted(glob.glob(pattern.replace("[", "[[]"))) if is_wild else []  # noqa: PTH207  # Path's takes no root
 
 
 @contextmanager

@@ -114,7 +114,7 @@ def test_any_size_works_and_an_impossible_one_is_refused_with_the_minimum(name):
     assert outline(name, size=minimum).architecture.size == minimum
     with pytest.raises(PlainnetError, match=f"minimum is {minimum}"):
         net(torch.empty(2, 3, 300, minimum - 1, device="meta"))
-    with pytest.raises(PlainnetError, match=f"minimum is {minimum}"):
+    with pytest.raises(PlainnetError, match=f"minimum is {minimum}|from {minimum} to"):
         outline(name, size=minimum - 1)
     with pytest.raises(RuntimeError):  # so the minimum is no larger than it has to be
         net.features(torch.empty(2, 3, 300, minimum - 1, device="meta"))

@@ -10,6 +10,7 @@ from contextlib import ExitStack, redirect_stdout
 
 from plainnet.cli.commands import app
 from plainnet.errors import PlainnetError
+from plainnet.files import wildcard_matches
 from plainnet.terminal import print_if_open, printable
 
 _SHARED_COMMANDS = ("train", "resume", "evaluate", "predict", "features")
@@ -34,7 +35,14 @@ def _run_alone() -> None:
     # Searching all of PyTorch's objects for garbage, while it loads and again at exit, is a third of a short command.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)
-    app(prog_name="plainnet")
+    app(_arguments(), prog_name="plainnet")
+
+
+def _arguments() -> list[str]:
+    """Windows's shells leave wildcards to the program. Typer would also read `~`, `%` and `[1]` in plain names."""
+    if sys.platform != "win32":
+        return sys.argv[1:]
+    return [name for word in sys.argv[1:] for name in wildcard_matches(word) or [word]]
 
 
 def _run_together() -> None:
@@ -46,7 +54,7 @@ def _run_together() -> None:
         if processes.team().rank:
             hidden.enter_context(redirect_stdout(hidden.enter_context(open(os.devnull, "w", encoding="utf-8"))))  # noqa: PTH123
         try:
-            app(prog_name="plainnet")
+            app(_arguments(), prog_name="plainnet")
         except SystemExit as ending:  # which is also how Typer returns
             if ending.code:
                 raise

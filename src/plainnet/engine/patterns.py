@@ -13,7 +13,7 @@ from plainnet.engine.snapshot import FrozenParameter, edition
 
 _WIDEST_VECTOR = 16
 _MOST_FOLDED_CHANNELS = 64
-_FEWEST_CHANNEL_PAIRS = 24
+_FEWEST_CHANNEL_PAIRS = 24  # inputs x filters. With fewer, PyTorch is as quick, and its sums of zeros stay zero
 _FEWEST_DENSE_WEIGHTS = 1 << 20  # PyTorch does smaller products from the cache, with less overhead
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _own_hooks, _global_hooks = attrgetter(*_HOOKS), attrgetter(*(f"_global{table}" for table in _HOOKS))

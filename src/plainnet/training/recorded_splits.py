@@ -52,10 +52,18 @@ class RecordedSplits:
             for name in sorted(recorded, key=lambda name: name == "test")  # of two copies, it is the test one that went
         }
         tests = splits.pop("test", np.arange(0))
-        is_rest_whole = all(rows.min() >= 0 for rows in splits.values()) and len(dataset.images) <= len(keys)
-        if not is_rest_whole or (tests < 0).all() or (tests >= 0).all():
+        if any(rows.min() < 0 for rows in splits.values()) or (tests < 0).all() or (tests >= 0).all():
             return None
-        named = {PurePath(file.name).parts[-2:] for file in dataset.skipped}
-        gone = (name for name, row in zip(self.test_names, tests, strict=True) if row < 0)
-        warn_of(lost := [Skipped(name, CHANGED) for name in gone if PurePath(name).parts[-2:] not in named])
+        gone = [name for name, row in zip(self.test_names, tests, strict=True) if row < 0]
+        newcomers = {_ending(dataset.names[row]) for rows in unclaimed.values() for row in rows}
+        if not newcomers <= set(map(_ending, gone)):  # an image was added, or moved to another class
+            return None
+        named = {_ending(file.name) for file in dataset.skipped}
+        lost = [Skipped(name, CHANGED) for name in gone if _ending(name) not in named]
+        warn_of(lost)
         return replace(dataset, skipped=dataset.skipped + lost), splits | {"test": tests[tests >= 0]}
+
+
+def _ending(name: str) -> tuple[str, ...]:
+    """What stays of a path when the data is moved."""
+    return PurePath(name).parts[-2:]

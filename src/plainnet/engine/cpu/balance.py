@@ -6,6 +6,7 @@ Moving each channel's size from the weights to the input leaves the sum as it wa
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,34 +24,35 @@ class Balanced(NamedTuple):
     """For the input. None where the weights are even as they are."""
 
 
-@torch.no_grad()
+@np.errstate(all="ignore")
 def balance(weight: Tensor, groups: int, backward: bool) -> Balanced | None:
     """None where int16 is unsafe: some output reads only a part of the channels, which may be the small part."""
-    grouped = weight.unflatten(0, (groups, -1))
-    by_output = grouped.transpose(1, 2) if backward else grouped  # (groups, outputs, inputs, taps, taps)
+    # In NumPy, whose small operations cost less: this runs twice for each layer of a training step.
+    grouped = weight.detach().unflatten(0, (groups, -1))
+    by_output = grouped.numpy().swapaxes(1, 2) if backward else grouped.numpy()  # (groups, outputs, inputs, taps, taps)
     sample = _shares(by_output[:, :: max(1, by_output.shape[1] // _OUTPUTS_SAMPLED)])
     if sample.mean(1).min() >= _LEAST_EVEN_SIZE and not _is_selective(sample):
         return Balanced(weight, None)
     shares = _shares(by_output)
-    sizes = shares.mean(1, keepdim=True)
-    divisors = sizes.clamp(min=torch.finfo(sizes.dtype).tiny)
-    if not sizes.isfinite().all() or _is_selective((shares / divisors).masked_fill_(sizes == 0, 1)):
+    sizes = shares.mean(1, keepdims=True)
+    divisors = sizes.clip(min=np.finfo(np.float32).tiny)
+    if not np.isfinite(sizes).all() or _is_selective(np.where(sizes == 0, 1, shares / divisors)):
         return None
     if sizes.min() >= _LEAST_EVEN_SIZE:
         return Balanced(weight, None)
-    evened = grouped / (divisors.transpose(1, 2) if backward else divisors)[..., None, None]
-    (scale,) = per_channel(sizes.flatten().numpy())
-    return Balanced(evened.flatten(0, 1), unchanged(sizes.numel())._replace(scale=scale))
+    evened = grouped / torch.from_numpy(divisors.swapaxes(1, 2) if backward else divisors)[..., None, None]
+    (scale,) = per_channel(sizes.flatten())
+    return Balanced(evened.flatten(0, 1), unchanged(sizes.size)._replace(scale=scale))
 
 
-def _shares(by_output: Tensor) -> Tensor:
+def _shares(by_output: np.ndarray) -> np.ndarray:
     """(groups, outputs, inputs): the size of each filter, over the mean size of its output's filters."""
-    sizes = torch.linalg.vector_norm(by_output, 1, dim=(3, 4))
-    means = sizes.mean(2, keepdim=True)
-    return sizes.div_(means).masked_fill_(means == 0, 0)
+    sizes = np.einsum("goiyx->goi", np.abs(by_output))
+    means = sizes.mean(2, keepdims=True)
+    return sizes / np.where(means == 0, 1, means)
 
 
-def _is_selective(shares: Tensor) -> bool:
+def _is_selective(shares: np.ndarray) -> bool:
     ignored = (shares < _IGNORED).sum(2)
-    is_pruned = shares.amax(2) == 0
-    return bool(ignored.masked_fill_(is_pruned, 0).max() > _MOST_IGNORED * shares.shape[2])
+    is_live = shares.max(2) > 0
+    return bool((ignored * is_live).max() > _MOST_IGNORED * shares.shape[2])
