@@ -101,11 +101,11 @@ def test_state_is_shared_both_ways(net, x):
         lambda net: parametrizations.weight_norm(net.body[0]).parametrizations.weight.original0.data.mul_(3),
     ],
 )
-@pytest.mark.parametrize("through_twin", [False, True])
-def test_later_edits_are_seen(net, x, edit, through_twin, blocks):
+@pytest.mark.parametrize("through_proxy", [False, True])
+def test_later_edits_are_seen(net, x, edit, through_proxy, blocks):
     quick = accelerate(net)
     before = quick(x)
-    edit(quick if through_twin else net)
+    edit(quick if through_proxy else net)
     blocks.clear()
     expected = net(x)
     assert not blocks and not torch.equal(expected, before)
@@ -369,11 +369,11 @@ def test_a_lazily_negated_input():
 
 
 @pytest.mark.parametrize("is_whole_module", [False, True])
-@pytest.mark.parametrize("through_twin", [False, True])
-def test_a_parametrisation_comes_and_goes(net, x, is_whole_module, through_twin):
+@pytest.mark.parametrize("through_proxy", [False, True])
+def test_a_parametrisation_comes_and_goes(net, x, is_whole_module, through_proxy):
     net = net.body[0] if is_whole_module else net
     quick = accelerate(net)
-    edited = quick if through_twin else net
+    edited = quick if through_proxy else net
 
     def conv():
         return edited if is_whole_module else edited.body[0]

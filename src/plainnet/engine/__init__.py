@@ -6,8 +6,8 @@ from torch import nn
 
 from plainnet.arguments import type_checked
 from plainnet.engine.executor import Executor
+from plainnet.engine.proxy import make_proxy, original_of
 from plainnet.engine.snapshot import take_snapshot
-from plainnet.engine.twin import make_twin, original_of
 from plainnet.errors import check_choice
 
 PRECISIONS = ("exact", "fast")
@@ -25,4 +25,4 @@ def accelerate(module: Module, precision: str = "exact", frozen: bool = False) -
     """
     check_choice("precision", precision, PRECISIONS)
     source = take_snapshot(original_of(module)) if frozen else original_of(module)
-    return make_twin(source, Executor(source.parameters() if frozen else None, precision == "fast"))  # type: ignore[return-value]
+    return make_proxy(source, Executor(source.parameters() if frozen else None, precision))  # type: ignore[return-value]

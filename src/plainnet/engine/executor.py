@@ -12,10 +12,8 @@ from torch.overrides import TorchFunctionMode
 from plainnet.engine import cuda, mps
 from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.patterns import (
-    Block,
     Convolution,
     Pooling,
-    Step,
     averages_nothing,
     covers_whole_map,
     has_old_backward_hooks,
@@ -25,10 +23,10 @@ from plainnet.engine.patterns import (
     match_pooling,
     match_step,
     pytorch_is_watching,
-    uses_batch_statistics,
 )
-from plainnet.engine.snapshot import FrozenParameter, edition
-from plainnet.engine.strides import Layout, dense, is_dense, layout_after, looks_channels_last, works_channels_last
+from plainnet.engine.snapshot import FrozenParameter, version_key
+from plainnet.engine.steps import Step
+from plainnet.engine.strides import Layout, contiguous, looks_channels_last
 
 _TAKEN = (torch.conv2d, F.linear, F.adaptive_avg_pool2d, F.max_pool2d)
 _FEWEST_STEPS_REPLAYED, _MOST_REPLAYED = 3, 1 << 20  # floats
@@ -38,8 +36,9 @@ _intercepting: ContextVar["Executor | None"] = ContextVar("intercepting", defaul
 class Executor:
     """What one accelerated module keeps between calls: spare buffers and, if it is frozen, prepared filters."""
 
-    def __init__(self, frozen_weights: Iterable[Tensor] | None, fast: bool = False) -> None:
-        self.frozen, self.fast = frozen_weights is not None, fast
+    def __init__(self, frozen_weights: Iterable[Tensor] | None, precision: str) -> None:
+        self.frozen = frozen_weights is not None
+        self.precision = precision
         self._frozen_weights = {id(weight): weight for weight in frozen_weights or ()}
         for weight in self._frozen_weights.values():
             if type(weight) is nn.Parameter and weight.ndim > 1:
@@ -49,7 +48,7 @@ class Executor:
         self._replays: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Executor, (list(self._frozen_weights.values()) if self.frozen else None, self.fast)
+        return Executor, (list(self._frozen_weights.values()) if self.frozen else None, self.precision)
 
     def call(self, original: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call anyone's code, taking over the layers that it runs. `function` stands in for `original`."""
@@ -77,7 +76,7 @@ class Executor:
                 steps, covered, result = _leading_steps(layers, x)
                 if result is not None:
                     x = self.run_steps(steps, x, result)
-            if not steps and self.fast and (taken := cuda.leading_layers(layers, x)):
+            if not steps and self.precision == "fast" and (taken := cuda.leading_layers(layers, x)):
                 x, covered = cuda.run_layers(taken, x), len(taken)
             elif not steps:
                 x, covered = layers[0](x), 1
@@ -86,21 +85,14 @@ class Executor:
 
     def run_steps(self, steps: Sequence[Step], x: Tensor, result: Layout) -> Tensor:
         """`result` is the layout that PyTorch would give."""
-        from plainnet.engine.cpu import block, neighbourhood, packing, replay  # late, as Numba is slow to load
+        from plainnet.engine.cpu import packing, replay  # late, as Numba is slow to load
 
-        layout, first, workspace = Layout(x.shape, x.stride()), steps[0], self._workspace
-        if isinstance(first, Block) and first.stride > 1:
-            maps = packing.Fold.apply(x, first, workspace)
-        else:
-            maps = packing.pack(x, works_channels_last(first, layout), workspace)
+        workspace = self._workspace
+        maps = steps[0].pack(x, workspace)
 
         def work(maps: Tensor, workspace: Workspace) -> Tensor:
             for step in steps:
-                if isinstance(step, Block):
-                    resources = self._resources(step.weight, workspace)
-                    maps = block.run_block(maps, packing.folded(step), resources)
-                else:
-                    maps = neighbourhood.Neighbourhood.apply(maps, step, Resources(workspace, self.fast, None))
+                maps = step.run(maps, self._resources(step.weight, workspace))
             return maps
 
         if (key := self._replay_key(steps, maps)) is None:
@@ -119,29 +111,29 @@ class Executor:
             or maps.numel() > _MOST_REPLAYED
         ):
             return None
-        blocks = [step for step in steps if isinstance(step, Block)]
-        if any(not self._is_frozen(block.weight) or uses_batch_statistics(block.norm) for block in blocks):
+        if not all(step.is_replayable() and (step.weight is None or self._is_frozen(step.weight)) for step in steps):
             return None
-        editions = (step.edition() if isinstance(step, Block) else step for step in steps)
-        return maps.shape, torch.get_num_threads(), *editions
+        return maps.shape, torch.get_num_threads(), *(step.version_key() for step in steps)
 
     def run_dense(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         from plainnet.engine.cpu.dense import run_dense
 
         y = run_dense(x.flatten(1), weight.flatten(1), bias, self._resources(weight, self._workspace))
-        return y if x.ndim == 2 else y.as_strided(*dense((*y.shape, 1, 1), looks_channels_last(x.shape, x.stride())))
+        if x.ndim == 2:
+            return y
+        return y.as_strided(*contiguous((*y.shape, 1, 1), looks_channels_last(x.shape, x.stride())))
 
     def _is_frozen(self, weight: Tensor) -> bool:
         """One that is trained again is not, since fused optimisers leave its version alone."""
         return id(weight) in self._frozen_weights and not weight.requires_grad
 
-    def _resources(self, weight: Tensor, workspace: Workspace) -> Resources:
-        if not self._is_frozen(weight):
-            return Resources(workspace, self.fast, None)
-        latest = edition(weight)
+    def _resources(self, weight: Tensor | None, workspace: Workspace) -> Resources:
+        if weight is None or not self._is_frozen(weight):
+            return Resources(workspace, self.precision, None)
+        latest = version_key(weight)
         if id(weight) not in self._prepared or self._prepared[id(weight)][0] != latest:
             self._prepared[id(weight)] = (latest, {})
-        return Resources(workspace, self.fast, self._prepared[id(weight)][1])
+        return Resources(workspace, self.precision, self._prepared[id(weight)][1])
 
 
 def _leading_steps(layers: Sequence[nn.Module], x: Any) -> tuple[list[Step], int, Layout | None]:
@@ -151,10 +143,12 @@ def _leading_steps(layers: Sequence[nn.Module], x: Any) -> tuple[list[Step], int
     steps: list[Step] = []
     covered, layout = 0, Layout(x.shape, x.stride())
     while covered < len(layers) and (match := match_step(layers[covered:], layout.shape, packed=bool(steps))):
-        if not isinstance(match[0], Block) and not is_dense(layout):  # PyTorch would keep its odd strides
+        step, count = match
+        if not step.accepts(layout):
             break
-        steps.append(match[0])
-        covered, layout = covered + match[1], layout_after(match[0], layout)
+        steps.append(step)
+        covered += count
+        layout = step.output_layout(layout)
     return steps, covered, layout if steps else None
 
 
@@ -175,12 +169,12 @@ class _TakeLayers(TorchFunctionMode):
             return self.executor.run_dense(*args, **kwargs)
         if func is F.max_pool2d and x.requires_grad and torch.is_grad_enabled():  # to find the ties that rounding broke
             layout = Layout(x.shape, x.stride())
-            if (pool := match_pooling(x.shape, Pooling(*args[1:], **kwargs))) and is_dense(layout):
-                return self.executor.run_steps([pool], x, layout_after(pool, layout))
+            if (pool := match_pooling(x.shape, Pooling(*args[1:], **kwargs))) and pool.accepts(layout):
+                return self.executor.run_steps([pool], x, pool.output_layout(layout))
         if func is torch.conv2d:
             call = Convolution(*args[1:], **kwargs)
             if covers_whole_map(x, call):
                 return self.executor.run_dense(x, call.weight, call.bias)
             if block := match_convolution(x.shape, call):
-                return self.executor.run_steps([block], x, layout_after(block, Layout(x.shape, x.stride())))
+                return self.executor.run_steps([block], x, block.output_layout(Layout(x.shape, x.stride())))
         return func(*args, **kwargs)

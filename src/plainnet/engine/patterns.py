@@ -1,7 +1,7 @@
 """Find what the kernels can run. A layer is known by the code that calling it would run, never by its name."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from plainnet.engine.snapshot import FrozenParameter, edition
+from plainnet.engine.snapshot import FrozenParameter
+from plainnet.engine.steps import HALVING, Block, MaxPool, ResponseNorm, Step, uses_batch_statistics
 
 _WIDEST_VECTOR = 16
 _MOST_FOLDED_CHANNELS = 64
@@ -18,61 +19,6 @@ _FEWEST_DENSE_WEIGHTS = 1 << 20  # PyTorch does smaller products from the cache,
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _own_hooks, _global_hooks = attrgetter(*_HOOKS), attrgetter(*(f"_global{table}" for table in _HOOKS))
 _METHODS = ("__call__", "forward", "_conv_forward", "_check_input_dim")
-
-
-@dataclass(frozen=True)
-class Block:
-    """A convolution, then optionally batch norm, ReLU and a 2x2 max pool."""
-
-    weight: Tensor
-    bias: Tensor | None
-    padding: int
-    stride: int = 1
-    groups: int = 1
-    norm: nn.BatchNorm2d | None = None
-    relu: nn.ReLU | None = None
-    pool: bool = False
-    relu_follows_pool: bool = False
-    """The two commute, so this changes nothing but strides."""
-
-    def edition(self) -> tuple[Any, ...]:
-        """Changes with the block's settings, and when any of its tensors is replaced or edited."""
-        norm = self.norm
-        tensors = [
-            self.weight,
-            self.bias,
-            *([norm.weight, norm.bias, norm.running_mean, norm.running_var] if norm else []),
-        ]
-        settings = self.padding, self.stride, self.groups, self.relu is not None, self.pool, norm and norm.eps
-        return *settings, *(edition(tensor) for tensor in tensors if tensor is not None)
-
-    def convolved_shape(self, shape: Sequence[int]) -> tuple[int, int, int, int]:
-        (images, _, height, width), (filters, _, taps, _) = shape, self.weight.shape
-        spare = 2 * self.padding - taps
-        return images, filters, (height + spare) // self.stride + 1, (width + spare) // self.stride + 1
-
-
-@dataclass(frozen=True)
-class ResponseNorm:
-    """Local response normalisation with the usual power of 0.75."""
-
-    size: int
-    alpha: float
-    k: float
-
-
-@dataclass(frozen=True)
-class MaxPool:
-    side: int
-    stride: int
-    padding: int
-
-    def side_after(self, side: int) -> int:
-        return (side + 2 * self.padding - self.side) // self.stride + 1
-
-
-_HALVING = MaxPool(2, 2, 0)
-Step = Block | ResponseNorm | MaxPool
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -232,10 +178,6 @@ def _is_norm(module: Any, shape: Sequence[int]) -> bool:
     )
 
 
-def uses_batch_statistics(norm: nn.BatchNorm2d | None) -> bool:
-    return norm is not None and (norm.training or norm.running_mean is None)
-
-
 class Pooling(NamedTuple):
     """The arguments of `F.max_pool2d` after its input, which `nn.MaxPool2d` has as attributes."""
 
@@ -279,8 +221,7 @@ def match_step(layers: Sequence[Any], shape: Sequence[int], packed: bool) -> tup
     """
     pool = _match_pool(layers[0], shape)
     if pool and not packed:
-        pooled = (*shape[:2], *map(pool.side_after, shape[2:]))
-        pool = pool if len(layers) > 1 and match_step(layers[1:], pooled, packed=True) else None
+        pool = pool if len(layers) > 1 and match_step(layers[1:], pool.output_shape(shape), packed=True) else None
     if single := pool or _match_response_norm(layers[0], shape):
         return single, 1
     match = _match_block(layers, shape)
@@ -302,9 +243,9 @@ def _match_block(layers: Sequence[Any], shape: Sequence[int]) -> tuple[Block, in
             parts |= {"relu": layer, "relu_follows_pool": "pool" in parts}
         elif covered == 1 and _is_norm(layer, shape):
             parts["norm"] = layer
-        elif "pool" not in parts and _match_pool(layer, shape) == _HALVING:
+        elif "pool" not in parts and _match_pool(layer, shape) == HALVING:
             parts["pool"] = True
         else:
             break
         covered += 1
-    return Block(**vars(block) | parts), covered
+    return replace(block, **parts), covered

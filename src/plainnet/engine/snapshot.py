@@ -42,7 +42,7 @@ class FrozenParameter(nn.Parameter):
         torch.autograd.graph.increment_version(self)
 
 
-def edition(tensor: Tensor) -> Hashable:
+def version_key(tensor: Tensor) -> Hashable:
     """Changes when the tensor is edited.
 
     Writes through NumPy, or to a buffer's `.data`, leave the version alone. So a vector's values are part of this,

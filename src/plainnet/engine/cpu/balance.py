@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from plainnet.engine.cpu.pointwise import per_channel, unchanged
-from plainnet.engine.cpu.pointwise_kernels import Finish
+from plainnet.engine.cpu.pointwise_kernels import Epilogue
 
 _OUTPUTS_SAMPLED = 16
 _LEAST_EVEN_SIZE = 1 / 4  # of the mean. Rounding grows at most as much, and the public VGG16 stays above it
@@ -20,7 +20,7 @@ _IGNORED, _MOST_IGNORED = 1 / 64, 0.25
 
 class Balanced(NamedTuple):
     weight: Tensor
-    rescale: Finish | None
+    rescale: Epilogue | None
     """For the input. None where the weights are even as they are."""
 
 

@@ -12,9 +12,10 @@ from plainnet.engine.cpu import pointwise
 from plainnet.engine.cpu.convolution import convolve, filter_gradient
 from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.cpu.packing import as_maps, as_planes
-from plainnet.engine.cpu.pointwise_kernels import Finish
+from plainnet.engine.cpu.pointwise_kernels import Epilogue
 from plainnet.engine.cpu.ties import may_be_quantised
-from plainnet.engine.patterns import Block, is_plain, uses_batch_statistics
+from plainnet.engine.patterns import is_plain
+from plainnet.engine.steps import Block, uses_batch_statistics
 
 
 class Statistics(NamedTuple):
@@ -32,24 +33,24 @@ def run_block(x: Tensor, block: Block, resources: Resources) -> Tensor:
     if tracked or uses_batch_statistics(block.norm):
         return _TrackedBlock.apply(*inputs, block, resources)
     # Nothing needs z, so each tile is finished before it leaves the cache.
-    finish = _fixed_finish(block, resources)
-    y = convolve(x, block, resources, finish, tracked=False)
-    resources.workspace.keep((finish, [*(resources.prepared or {}).values()]))
+    epilogue = _fixed_epilogue(block, resources)
+    y = convolve(x, block, resources, epilogue, tracked=False)
+    resources.workspace.keep((epilogue, [*(resources.prepared or {}).values()]))
     return y
 
 
-def _fixed_finish(block: Block, resources: Resources) -> Finish:
+def _fixed_epilogue(block: Block, resources: Resources) -> Epilogue:
     """With stored statistics, batch norm folds into one scale and shift. A frozen layer works them out once."""
     if block.norm is None:
-        finish = pointwise.unchanged(len(block.weight))._replace(relu=block.relu is not None, window=1 + block.pool)
-        is_usable = block.bias is not None and len(block.bias) == len(finish.shift) and block.bias.is_contiguous()
+        epilogue = pointwise.unchanged(len(block.weight))._replace(relu=block.relu is not None, window=1 + block.pool)
+        is_usable = block.bias is not None and len(block.bias) == len(epilogue.shift) and block.bias.is_contiguous()
         if is_usable or block.bias is None:
-            return finish._replace(shift=block.bias) if is_usable else finish
+            return epilogue._replace(shift=block.bias) if is_usable else epilogue
     if resources.prepared is None:
-        return _finish(block, _stored_statistics(block))
-    key = block.edition()
-    if (kept := resources.prepared.get("finish")) is None or kept[0] != key:
-        kept = resources.prepared["finish"] = key, _finish(block, _stored_statistics(block))
+        return _epilogue(block, _stored_statistics(block))
+    key = block.version_key()
+    if (kept := resources.prepared.get("epilogue")) is None or kept[0] != key:
+        kept = resources.prepared["epilogue"] = key, _epilogue(block, _stored_statistics(block))
     return kept[1]
 
 
@@ -83,12 +84,12 @@ def _batch_statistics(z: Tensor, block: Block, norm: nn.BatchNorm2d, workspace: 
 
 
 @np.errstate(all="ignore")
-def _finish(block: Block, statistics: Statistics) -> Finish:
+def _epilogue(block: Block, statistics: Statistics) -> Epilogue:
     gain, shift = (None, None) if block.norm is None else (block.norm.weight, block.norm.bias)
     centre = statistics.mean - _values(block.bias, 0.0, block)
     scale = statistics.inverse_deviation * _values(gain, 1.0, block)
     rows = pointwise.per_channel(centre, scale, _values(shift, 0.0, block))
-    return Finish(rows[0], rows[1], rows[2], relu=block.relu is not None, window=2 if block.pool else 1)
+    return Epilogue(rows[0], rows[1], rows[2], relu=block.relu is not None, window=2 if block.pool else 1)
 
 
 class _TrackedBlock(torch.autograd.Function):
@@ -98,7 +99,7 @@ class _TrackedBlock(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *inputs, block, resources = arguments
         is_own_mask = block.norm is None and not block.pool  # ReLU's output shows its choices, and can stand for z
-        z = convolve(inputs[0], block, resources, _fixed_finish(block, resources) if is_own_mask else None)
+        z = convolve(inputs[0], block, resources, _fixed_epilogue(block, resources) if is_own_mask else None)
         if uses_batch_statistics(block.norm):
             ctx.statistics = _batch_statistics(z, block, block.norm, resources.workspace)
         else:
@@ -106,11 +107,11 @@ class _TrackedBlock(torch.autograd.Function):
         ctx.block, ctx.resources = block, resources
         ctx.save_for_backward(z, *inputs)
         if is_own_mask:
-            ctx.finish = pointwise.unchanged(len(block.weight))._replace(relu=block.relu is not None)
+            ctx.epilogue = pointwise.unchanged(len(block.weight))._replace(relu=block.relu is not None)
             return z
-        ctx.finish = _finish(block, ctx.statistics)
-        quantised = may_be_quantised(resources.fast, min(block.weight.shape[:2]))
-        return pointwise.finish_maps(z, ctx.finish, resources.workspace, quantised)
+        ctx.epilogue = _epilogue(block, ctx.statistics)
+        quantised = may_be_quantised(resources.precision, min(block.weight.shape[:2]))
+        return pointwise.epilogue_forward(z, ctx.epilogue, resources.workspace, quantised)
 
     @staticmethod
     @np.errstate(all="ignore")
@@ -119,25 +120,25 @@ class _TrackedBlock(torch.autograd.Function):
         if torch.is_grad_enabled() or not is_plain(dy):
             return *_gradients_by_pytorch(ctx, inputs, dy), None, None
         x, weight = inputs[:2]
-        block, finish, statistics, workspace = ctx.block, ctx.finish, ctx.statistics, ctx.resources.workspace
+        block, epilogue, statistics, workspace = ctx.block, ctx.epilogue, ctx.statistics, ctx.resources.workspace
         needs_x, needs_weight, *needs_vectors = ctx.needs_input_grad[:5]
         dy, filters = dy.contiguous(), len(weight)
 
         if statistics.from_batch:
-            sums = pointwise.sum_gradients(z, dy, finish, workspace)
+            sums = pointwise.sum_gradients(z, dy, epilogue, workspace)
         else:
-            dz, sums = pointwise.unfinish_maps(z, dy, finish, None, workspace)
+            dz, sums = pointwise.epilogue_backward(z, dy, epilogue, None, workspace)
         vectors = [None] * 3
         if statistics.from_batch or any(needs_vectors):
             total, centred_total = sums.numpy().sum(0, dtype=np.float64)[:, :filters]
-            scale, gain_gradient = finish.scale.numpy()[:filters], centred_total * statistics.inverse_deviation
+            scale, gain_gradient = epilogue.scale.numpy()[:filters], centred_total * statistics.inverse_deviation
             bias_gradient = total * scale
             if statistics.from_batch:
                 count = math.prod(z.shape[:3])
                 slope = -scale * gain_gradient * statistics.inverse_deviation / count
                 if needs_x or needs_weight:
                     line = pointwise.per_channel(slope, -bias_gradient / count)
-                    dz, _ = pointwise.unfinish_maps(z, dy, finish, line, workspace)
+                    dz, _ = pointwise.epilogue_backward(z, dy, epilogue, line, workspace)
                 bias_gradient = 0 * (bias_gradient + slope)  # the mean takes the bias out again, though not a NaN
             vectors = [
                 torch.from_numpy(values.astype(np.float32)) if needed else None  # type: ignore[misc]

@@ -12,11 +12,11 @@ from plainnet.engine.cpu.balance import Balanced, balance
 from plainnet.engine.cpu.filters import FiltersJob, Weights, prepare_filters
 from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.cpu.planning import Problem, ceil_divide, make_plan
-from plainnet.engine.cpu.pointwise import finish_maps, maps, padded, unchanged
-from plainnet.engine.cpu.pointwise_kernels import Finish, Maps
+from plainnet.engine.cpu.pointwise import epilogue_forward, maps, padded, unchanged
+from plainnet.engine.cpu.pointwise_kernels import Epilogue, Maps
 from plainnet.engine.cpu.target import LANES, PANEL, ROWS
 from plainnet.engine.cpu.tiles import PatchesJob, Plan, prepare_patches, quantise_patches
-from plainnet.engine.patterns import Block
+from plainnet.engine.steps import Block
 
 
 def _panels(plan: Plan) -> int:
@@ -85,32 +85,32 @@ def convolve(
     x: Tensor,
     block: Block,
     resources: Resources,
-    finish: Finish | None = None,
+    epilogue: Epilogue | None = None,
     tracked: bool = True,
     backward: bool = False,
 ) -> Tensor:
-    """Convolve and `finish`. With `backward`, take the output's gradient for `x` and return the input's."""
+    """Convolve, and apply the `epilogue`. With `backward`, take the output's gradient for `x` and return the input's."""
     (outputs, inputs, taps, _), padding = block.weight.shape, block.padding
     outputs //= block.groups
     if backward:
         outputs, inputs, padding = inputs, outputs, taps - 1 - padding
-    finish, workspace = finish or unchanged(outputs * block.groups), resources.workspace
+    epilogue, workspace = epilogue or unchanged(outputs * block.groups), resources.workspace
     images, height, width, _ = x.shape
     height, width = height + 2 * padding - taps + 1, width + 2 * padding - taps + 1
-    manner = "training" if tracked else "inference", resources.prepared is not None, resources.fast
-    shape = images, height, width, inputs, outputs, taps, padding, finish.window > 1
+    manner = "training" if tracked else "inference", resources.prepared is not None, resources.precision
+    shape = images, height, width, inputs, outputs, taps, padding, epilogue.window > 1
     problem = Problem(*shape, *manner, torch.get_num_threads())  # type: ignore[arg-type]
     plan, weights = make_plan(problem), block.weight
     if plan.quantised:
         if (balanced := _balanced(block, backward, resources.prepared)) is None:
-            plan = make_plan(problem._replace(fast=False))
+            plan = make_plan(problem._replace(precision="exact"))
         elif balanced.rescale is not None:
-            x, weights = finish_maps(x, balanced.rescale, workspace), balanced.weight
-    y = workspace.empty(images, height // finish.window, width // finish.window, plan.outputs * block.groups)
+            x, weights = epilogue_forward(x, balanced.rescale, workspace), balanced.weight
+    y = workspace.empty(images, height // epilogue.window, width // epilogue.window, plan.outputs * block.groups)
     for group, weight in enumerate(weights.chunk(block.groups) if block.groups > 1 else [weights]):
         layer, first = _filters(plan, weight, group, backward, resources), group * outputs
         source = _patches(plan, _group(x, group * inputs), workspace)
-        job = kernels.ConvolveJob(source, layer, layer.filters is not None, finish, first, maps(y))
+        job = kernels.ConvolveJob(source, layer, layer.filters is not None, epilogue, first, maps(y))
         threads.run(kernels.convolve, job, _tasks(plan), workspace, _scratch_size(plan))
     return y
 
@@ -120,7 +120,7 @@ def filter_gradient(x: Tensor, dz: Tensor, block: Block, resources: Resources) -
     weight, workspace, (images, height, width, _) = block.weight, resources.workspace, dz.shape
     filters, inputs, taps, _ = weight.shape
     shape = images, height, width, inputs, filters // block.groups, taps, block.padding, False
-    plan = make_plan(Problem(*shape, "filter gradient", False, resources.fast, torch.get_num_threads()))
+    plan = make_plan(Problem(*shape, "filter gradient", False, resources.precision, torch.get_num_threads()))
     channels_last, parts = not weight.is_contiguous(), _tasks(plan)
     if channels_last:
         gradient = workspace.empty(padded(filters), taps, taps, padded(inputs)).permute(0, 3, 1, 2)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from plainnet.engine.cpu.jit import helper, kernel
 from plainnet.engine.cpu.microkernels import Grid, transform, transpose
-from plainnet.engine.cpu.products import Errand
+from plainnet.engine.cpu.products import Prefetch
 from plainnet.engine.cpu.quantise import pairs_in, quantise
 from plainnet.engine.cpu.simd import Floats
 from plainnet.engine.cpu.target import LANES, PANEL
@@ -79,7 +79,7 @@ def transform_panel(job: FiltersJob, panel: int, start: int, filters: Floats, st
 
 
 @helper
-def next_span(job: FiltersJob, panel: int, start: int) -> Errand:
+def next_span(job: FiltersJob, panel: int, start: int) -> Prefetch:
     """The weights that `transform_panel` will read for the span at `start`."""
     plan, weights = job.plan, job.weights
     cells, inputs, width = plan.taps**2, max(0, min(plan.span, plan.inputs - start)), panel_width(plan, panel)
@@ -87,7 +87,7 @@ def next_span(job: FiltersJob, panel: int, start: int) -> Errand:
     if job.backward:
         first_filter, filters, first_channel, channels = start, inputs, panel * PANEL, width
     corner, row = filter_square(plan, weights, first_filter, first_channel)[0], weights.channels * cells
-    return Errand(corner, -(-channels * cells // plan.span), row, 0 if weights.channels_last else filters)
+    return Prefetch(corner, -(-channels * cells // plan.span), row, 0 if weights.channels_last else filters)
 
 
 @helper

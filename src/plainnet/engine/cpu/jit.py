@@ -39,7 +39,7 @@ def numba_type(annotation: Any) -> Any:
     return types.BaseTuple.from_types([numba_type(field) for field in get_type_hints(annotation).values()], annotation)
 
 
-class Compiled:
+class Kernel:
     """A C-callable function. It is read from the cache, or else compiled, when it is first needed."""
 
     def __init__(self, function: Callable[..., None], signature: Any) -> None:
@@ -68,10 +68,10 @@ class Compiled:
             numba.config.CACHE_DIR = users_folder
 
 
-def kernel(job_type: type) -> Callable[[Callable[..., None]], Compiled]:
+def kernel(job_type: type) -> Callable[[Callable[..., None]], Kernel]:
     """For `function(jobs, task, scratch)`, which does one task of `jobs[0]` for `threads.run`."""
     signature = types.void(types.CPointer(numba_type(job_type)), types.int64, floats_type)
-    return lambda function: Compiled(function, signature)
+    return lambda function: Kernel(function, signature)
 
 
 @cache

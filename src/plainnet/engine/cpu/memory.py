@@ -79,6 +79,6 @@ class Resources(NamedTuple):
     """What one layer runs with."""
 
     workspace: Workspace
-    fast: bool
+    precision: str
     prepared: dict[Any, Any] | None
     """What has been worked out from a frozen layer's weights. None for a layer whose weights may change."""

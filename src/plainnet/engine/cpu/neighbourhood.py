@@ -5,18 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from plainnet.engine.cpu import neighbourhood_kernels as kernels
 from plainnet.engine.cpu import threads
-from plainnet.engine.cpu.memory import Resources, Workspace
+from plainnet.engine.cpu.memory import Resources
 from plainnet.engine.cpu.pointwise import maps
 from plainnet.engine.cpu.target import LANES
 from plainnet.engine.cpu.ties import may_be_quantised
-from plainnet.engine.patterns import MaxPool, ResponseNorm, is_plain
+from plainnet.engine.patterns import is_plain
+from plainnet.engine.steps import MaxPool, ResponseNorm
 
 
-def _normalise(x: Tensor, dy: Tensor | None, step: ResponseNorm, workspace: Workspace) -> Tensor:
+def normalise(x: Tensor, dy: Tensor | None, step: ResponseNorm, resources: Resources) -> Tensor:
+    workspace = resources.workspace
     pixels, channels, out = math.prod(x.shape[:3]), x.shape[3], workspace.empty(*x.shape)
     constants = workspace.keep(x.new_tensor([step.k, step.alpha / step.size]))
     job = kernels.NormaliseJob(x, dy, out, dy is not None, pixels, channels, step.size // 2, constants)
@@ -25,8 +26,8 @@ def _normalise(x: Tensor, dy: Tensor | None, step: ResponseNorm, workspace: Work
     return out
 
 
-def _pool(x: Tensor, dy: Tensor | None, step: MaxPool, resources: Resources) -> Tensor:
-    workspace, quantised = resources.workspace, may_be_quantised(resources.fast, x.shape[3])
+def pool(x: Tensor, dy: Tensor | None, step: MaxPool, resources: Resources) -> Tensor:
+    workspace, quantised = resources.workspace, may_be_quantised(resources.precision, x.shape[3])
     images, height, width, channels = x.shape
     y = workspace.empty(images, step.side_after(height), step.side_after(width), channels) if dy is None else dy
     dx = x if dy is None else workspace.empty(*x.shape)
@@ -35,26 +36,22 @@ def _pool(x: Tensor, dy: Tensor | None, step: MaxPool, resources: Resources) -> 
     return y if dy is None else dx
 
 
-def _launch(x: Tensor, dy: Tensor | None, step: ResponseNorm | MaxPool, resources: Resources) -> Tensor:
-    """The output, or given its gradient `dy`, the gradient of `x`."""
-    return _pool(x, dy, step, resources) if isinstance(step, MaxPool) else _normalise(x, dy, step, resources.workspace)
-
-
 class Neighbourhood(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, step: ResponseNorm | MaxPool, resources: Resources) -> Tensor:
-        ctx.step, ctx.resources = step, resources
-        ctx.save_for_backward(x)
-        return _launch(x, None, step, resources)
+    """`launch(x, dy, step, resources)` gives the output, or given its gradient `dy`, the gradient of `x`."""
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        (x,), step, create_graph = ctx.saved_tensors, ctx.step, torch.is_grad_enabled()
+    def forward(ctx: Any, x: Tensor, launch: Any, step: ResponseNorm | MaxPool, resources: Resources) -> Tensor:
+        ctx.arguments = launch, step, resources
+        ctx.save_for_backward(x)
+        return launch(x, None, step, resources)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None, None]:
+        (x,) = ctx.saved_tensors
+        launch, step, resources = ctx.arguments
+        create_graph = torch.is_grad_enabled()
         if is_plain(dy) and not create_graph:
-            return _launch(x, dy.contiguous(), step, ctx.resources), None, None
+            return launch(x, dy.contiguous(), step, resources), None, None, None
         with torch.enable_grad():  # for second derivatives and batched gradients
-            if isinstance(step, MaxPool):
-                y = F.max_pool2d(x.permute(0, 3, 1, 2), step.side, step.stride, step.padding)
-            else:
-                y = F.local_response_norm(x.permute(0, 3, 1, 2), step.size, step.alpha, k=step.k)
-            return torch.autograd.grad(y.permute(0, 2, 3, 1), x, dy, create_graph=create_graph)[0], None, None
+            y = step.in_pytorch(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+            return torch.autograd.grad(y, x, dy, create_graph=create_graph)[0], None, None, None

@@ -16,8 +16,9 @@ from plainnet.engine.cpu.pointwise import padded
 from plainnet.engine.cpu.pointwise_kernels import Maps, clear, pixel
 from plainnet.engine.cpu.simd import Floats
 from plainnet.engine.cpu.target import LANES
-from plainnet.engine.patterns import Block, is_plain
-from plainnet.engine.strides import Layout, dense
+from plainnet.engine.patterns import is_plain
+from plainnet.engine.steps import Block
+from plainnet.engine.strides import Layout, contiguous
 
 _STRIP = 256  # pixels that one task transposes
 _ROWS_PER_TASK = 16
@@ -136,7 +137,7 @@ def as_maps(x: Tensor) -> Tensor:
 
 def pack(x: Tensor, channels_last: bool, workspace: Workspace) -> Tensor:
     """`x` in the kernels' layout. `channels_last` says in which order PyTorch would give its gradient."""
-    layout = dense(x.shape, channels_last)
+    layout = contiguous(x.shape, channels_last)
     if channels_last and x.stride() == layout.strides and x.shape[1] % LANES == 0:  # it is in that layout already
         return x.permute(0, 2, 3, 1)
     return Pack.apply(x, layout, workspace)

@@ -30,7 +30,7 @@ class Problem(NamedTuple):
     pooled: bool
     purpose: Literal["inference", "training", "filter gradient"]
     frozen: bool
-    fast: bool
+    precision: str
     workers: int
 
 
@@ -40,9 +40,9 @@ def ceil_divide(count: int, size: int) -> int:
 
 @lru_cache(maxsize=1024)
 def make_plan(problem: Problem) -> Plan:
-    images, height, width, inputs, outputs, taps, padding, pooled, purpose, frozen, fast, workers = problem
+    images, height, width, inputs, outputs, taps, padding, pooled, purpose, frozen, precision, workers = problem
     summing, is_deep = purpose == "filter gradient", inputs >= FEWEST_QUANTISED_TERMS
-    fast = fast and INT16_PRODUCT is not None
+    fast = precision == "fast" and INT16_PRODUCT is not None
     roomy = purpose == "inference" and not (fast and is_deep)
     index = choose_scheme(images, height, width, taps, padding, pooled, roomy)
     side, points = SCHEMES[index].output.shape

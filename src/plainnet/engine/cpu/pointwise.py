@@ -11,7 +11,7 @@ from torch import Tensor
 from plainnet.engine.cpu import pointwise_kernels as kernels
 from plainnet.engine.cpu import threads
 from plainnet.engine.cpu.memory import Workspace
-from plainnet.engine.cpu.pointwise_kernels import Finish, FinishJob, Maps
+from plainnet.engine.cpu.pointwise_kernels import Epilogue, EpilogueJob, Maps
 from plainnet.engine.cpu.target import LANES
 
 _PIXELS_PER_TASK = 512  # few enough to stay in the cache, and for float32 sums to stay accurate
@@ -33,9 +33,9 @@ def per_channel(*rows: np.ndarray) -> tuple[Tensor, ...]:
 
 
 @cache  # never dropped, as recorded kernels hold the addresses
-def unchanged(channels: int) -> Finish:
+def unchanged(channels: int) -> Epilogue:
     zeros, ones = per_channel(np.zeros(channels), np.ones(channels))
-    return Finish(zeros, ones, zeros, relu=False, window=1)
+    return Epilogue(zeros, ones, zeros, relu=False, window=1)
 
 
 def mean_and_variance(z: Tensor, workspace: Workspace) -> tuple[np.ndarray, np.ndarray]:
@@ -51,37 +51,40 @@ def mean_and_variance(z: Tensor, workspace: Workspace) -> tuple[np.ndarray, np.n
     return mean, (squares + gap * (2 * total + counts[:, None] * gap)).sum(0) / pixels
 
 
-def _job(z: Tensor, y: Tensor, finish: Finish) -> tuple[FinishJob, int]:
+def _job(z: Tensor, y: Tensor, epilogue: Epilogue) -> tuple[EpilogueJob, int]:
     lines = y.shape[0] * y.shape[1]
     lines_per_task = math.ceil(_PIXELS_PER_TASK / y.shape[2])
-    return FinishJob(maps(z), maps(y), finish, lines, lines_per_task), math.ceil(lines / lines_per_task)
+    return EpilogueJob(maps(z), maps(y), epilogue, lines, lines_per_task), math.ceil(lines / lines_per_task)
 
 
-def finish_maps(z: Tensor, finish: Finish, workspace: Workspace, quantised: bool = False) -> Tensor:
+def epilogue_forward(z: Tensor, epilogue: Epilogue, workspace: Workspace, quantised: bool = False) -> Tensor:
     """With a pool, this also restores the ties in `z`."""
     images, height, width, channels = z.shape
-    y = workspace.empty(images, height // finish.window, width // finish.window, channels)
-    job, tasks = _job(z, y, finish)
-    threads.run(kernels.finish_maps, kernels.ForwardJob(job, quantised), tasks, workspace)
+    y = workspace.empty(images, height // epilogue.window, width // epilogue.window, channels)
+    job, tasks = _job(z, y, epilogue)
+    threads.run(kernels.epilogue_forward, kernels.ForwardJob(job, quantised), tasks, workspace)
     return y
 
 
-def sum_gradients(z: Tensor, dy: Tensor, finish: Finish, workspace: Workspace) -> Tensor:
+def sum_gradients(z: Tensor, dy: Tensor, epilogue: Epilogue, workspace: Workspace) -> Tensor:
     """(tasks, 2, channels): the sums of g and of g * (z - centre), g being the gradient before ReLU and pooling."""
-    job, tasks = _job(z, dy, finish)
+    job, tasks = _job(z, dy, epilogue)
     sums = workspace.empty(tasks, 2, z.shape[3])
     threads.run(kernels.sum_gradients, kernels.SumsJob(job, sums), tasks, workspace)
     return sums
 
 
-def unfinish_maps(
-    z: Tensor, dy: Tensor, finish: Finish, slope_and_offset: tuple[Tensor, ...] | None, workspace: Workspace
+def epilogue_backward(
+    z: Tensor, dy: Tensor, epilogue: Epilogue, slope_and_offset: tuple[Tensor, ...] | None, workspace: Workspace
 ) -> tuple[Tensor, Any]:
     """The gradient of `z`. Batch statistics add a straight line in z - centre to it; otherwise the sums come too."""
-    job, tasks = _job(z, dy, finish)
+    job, tasks = _job(z, dy, epilogue)
     dz, sums = workspace.empty(*z.shape), None if slope_and_offset else workspace.empty(tasks, 2, z.shape[3])
     slope, offset = slope_and_offset or (None, None)
     threads.run(
-        kernels.unfinish_maps, kernels.UnfinishJob(job, sums, maps(dz), sums is None, slope, offset), tasks, workspace
+        kernels.epilogue_backward,
+        kernels.BackwardJob(job, sums, maps(dz), sums is None, slope, offset),
+        tasks,
+        workspace,
     )
     return dz, sums

@@ -17,7 +17,7 @@ class Maps(NamedTuple):
     channels: int
 
 
-class Finish(NamedTuple):
+class Epilogue(NamedTuple):
     """y = pool(relu((z - centre) * scale + shift)), with a centre, scale and shift for each channel."""
 
     centre: Floats
@@ -34,12 +34,16 @@ def pixel(maps: Maps, image: int, row: int, column: int) -> Floats:
 
 
 @helper
-def select(finish: Finish, channel: int, z: Floats, row: int, column: int) -> tuple[Vector, Vector, Vector]:
+def select(epilogue: Epilogue, channel: int, z: Floats, row: int, column: int) -> tuple[Vector, Vector, Vector]:
     """The largest normalised value in the window at `z`, its z - centre, and its place (0 to 3; the first of ties)."""
-    centre, scale, shift = load(finish.centre + channel), load(finish.scale + channel), load(finish.shift + channel)
+    centre, scale, shift = (
+        load(epilogue.centre + channel),
+        load(epilogue.scale + channel),
+        load(epilogue.shift + channel),
+    )
     centred, place = load(z) - centre, splat(0)
     best = multiply_add(centred, scale, shift)
-    if finish.window == 2:
+    if epilogue.window == 2:
         for other in range(1, 4):
             other_centred = load(z + (other // 2 * row + other % 2 * column)) - centre
             value = multiply_add(other_centred, scale, shift)
@@ -50,17 +54,17 @@ def select(finish: Finish, channel: int, z: Floats, row: int, column: int) -> tu
 
 
 @helper
-def through_relu(finish: Finish, value: Vector, passed: Vector) -> Vector:
+def through_relu(epilogue: Epilogue, value: Vector, passed: Vector) -> Vector:
     """`passed` where ReLU lets `value` through, else zero."""
-    return where_above(value, splat(0), passed, splat(0)) if finish.relu else passed
+    return where_above(value, splat(0), passed, splat(0)) if epilogue.relu else passed
 
 
 @helper
-def finish_pixel(finish: Finish, first: int, channels: int, z: Floats, row: int, column: int, y: Floats) -> None:
+def epilogue_pixel(epilogue: Epilogue, first: int, channels: int, z: Floats, row: int, column: int, y: Floats) -> None:
     """One output pixel, for `channels` channels of which the first is channel `first` of the layer."""
     for c in range(0, channels, LANES):
-        best, _, _ = select(finish, first + c, z + c, row, column)
-        store(y + c, through_relu(finish, best, best))
+        best, _, _ = select(epilogue, first + c, z + c, row, column)
+        store(y + c, through_relu(epilogue, best, best))
 
 
 @helper
@@ -98,18 +102,18 @@ def measure_moments(jobs: Any, task: int, scratch: Floats) -> None:
         store(moments + (2 * channels + c), squares)
 
 
-class FinishJob(NamedTuple):
+class EpilogueJob(NamedTuple):
     z: Maps
     y: Maps
     """The output, or in the backward pass its gradient."""
-    finish: Finish
+    epilogue: Epilogue
     lines: int
     """Rows of `y` in the whole batch."""
     lines_per_task: int
 
 
 @helper
-def lines_of(job: FinishJob, task: int) -> range:
+def lines_of(job: EpilogueJob, task: int) -> range:
     return range(task * job.lines_per_task, min((task + 1) * job.lines_per_task, job.lines))
 
 
@@ -127,26 +131,26 @@ def restore_ties(z: Floats, row: int, channels: int, quantised: int) -> None:
 
 
 class ForwardJob(NamedTuple):
-    layer: FinishJob
+    layer: EpilogueJob
     quantised: int
     """Whether z carries the rounding of int16."""
 
 
 @kernel(ForwardJob)
-def finish_maps(jobs: Any, task: int, scratch: Floats) -> None:
+def epilogue_forward(jobs: Any, task: int, scratch: Floats) -> None:
     job, quantised = jobs[0]
-    z, y, window = job.z, job.y, job.finish.window
+    z, y, window = job.z, job.y, job.epilogue.window
     for line in lines_of(job, task):
         image, row = divmod(line, y.height)
         for column in range(y.width):
             source, target = pixel(z, image, row * window, column * window), pixel(y, image, row, column)
-            finish_pixel(job.finish, 0, z.channels, source, z.width * z.channels, z.channels, target)
+            epilogue_pixel(job.epilogue, 0, z.channels, source, z.width * z.channels, z.channels, target)
             if window == 2:
                 restore_ties(source, z.width * z.channels, z.channels, quantised)
 
 
 class SumsJob(NamedTuple):
-    layer: FinishJob
+    layer: EpilogueJob
     sums: Floats
     """(tasks, 2, channels): the sums of g and of g * (z - centre), g being the gradient before ReLU and pooling."""
 
@@ -160,27 +164,27 @@ def add_to_sums(sums: Floats, channels: int, g: Vector, centred: Vector) -> None
 @kernel(SumsJob)
 def sum_gradients(jobs: Any, task: int, scratch: Floats) -> None:
     job = jobs[0].layer
-    z, dy, finish, channels = job.z, job.y, job.finish, job.z.channels
+    z, dy, epilogue, channels = job.z, job.y, job.epilogue, job.z.channels
     sums = jobs[0].sums + task * 2 * channels
     clear(sums, 2 * channels)
     for line in lines_of(job, task):
         image, row = divmod(line, dy.height)
         for column in range(dy.width):
-            source = pixel(z, image, row * finish.window, column * finish.window)
+            source = pixel(z, image, row * epilogue.window, column * epilogue.window)
             incoming = pixel(dy, image, row, column)
             for c in range(0, channels, LANES):
-                best, centred, _ = select(finish, c, source + c, z.width * channels, channels)
-                g = through_relu(finish, best, load(incoming + c))
+                best, centred, _ = select(epilogue, c, source + c, z.width * channels, channels)
+                g = through_relu(epilogue, best, load(incoming + c))
                 add_to_sums(sums + c, channels, g, centred)
 
 
-class UnfinishJob(NamedTuple):
+class BackwardJob(NamedTuple):
     """dz = g * scale + (z - centre) * slope + offset. The last two terms flow through the batch's statistics.
 
     Without those, nothing waits for the sums, and this pass makes them too.
     """
 
-    layer: FinishJob
+    layer: EpilogueJob
     sums: Floats
     dz: Maps
     batch_statistics: int
@@ -189,20 +193,20 @@ class UnfinishJob(NamedTuple):
 
 
 @helper
-def store_gradient(job: UnfinishJob, image: int, row: int, column: int, c: int, g: Vector) -> None:
-    finish = job.layer.finish
-    dz = g * load(finish.scale + c)
+def store_gradient(job: BackwardJob, image: int, row: int, column: int, c: int, g: Vector) -> None:
+    epilogue = job.layer.epilogue
+    dz = g * load(epilogue.scale + c)
     if job.batch_statistics:
-        centred = load(pixel(job.layer.z, image, row, column) + c) - load(finish.centre + c)
+        centred = load(pixel(job.layer.z, image, row, column) + c) - load(epilogue.centre + c)
         dz = dz + multiply_add(centred, load(job.slope + c), load(job.offset + c))
     store(pixel(job.dz, image, row, column) + c, dz)
 
 
-@kernel(UnfinishJob)
-def unfinish_maps(jobs: Any, task: int, scratch: Floats) -> None:
+@kernel(BackwardJob)
+def epilogue_backward(jobs: Any, task: int, scratch: Floats) -> None:
     job = jobs[0]
-    z, dy, finish = job.layer.z, job.layer.y, job.layer.finish
-    window, channels, zero = finish.window, z.channels, splat(0)
+    z, dy, epilogue = job.layer.z, job.layer.y, job.layer.epilogue
+    window, channels, zero = epilogue.window, z.channels, splat(0)
     sums = job.sums + task * 2 * channels
     clear(sums, 0 if job.batch_statistics else 2 * channels)
     for line in lines_of(job.layer, task):
@@ -210,8 +214,8 @@ def unfinish_maps(jobs: Any, task: int, scratch: Floats) -> None:
         for column in range(dy.width):
             source, incoming = pixel(z, image, row * window, column * window), pixel(dy, image, row, column)
             for c in range(0, channels, LANES):
-                best, centred, place = select(finish, c, source + c, z.width * channels, channels)
-                g = through_relu(finish, best, load(incoming + c))
+                best, centred, place = select(epilogue, c, source + c, z.width * channels, channels)
+                g = through_relu(epilogue, best, load(incoming + c))
                 if not job.batch_statistics:
                     add_to_sums(sums + c, channels, g, centred)
                 if window == 1:

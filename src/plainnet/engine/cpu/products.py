@@ -8,7 +8,7 @@ from plainnet.engine.cpu.simd import Floats
 from plainnet.engine.cpu.target import LANES, PANEL, ROWS
 
 
-class Errand(NamedTuple):
+class Prefetch(NamedTuple):
     """Memory that will be needed soon. In each of the first `turns` turns, every term fetches one line of it."""
 
     start: Floats
@@ -37,24 +37,24 @@ def turns_of(product: Product) -> int:
 
 
 @helper
-def spread(product: Product, start: Floats, length: int) -> Errand:
+def spread(product: Product, start: Floats, length: int) -> Prefetch:
     """One stretch of memory, over all turns."""
     turns = turns_of(product)
     step = length // turns
-    return Errand(start, -(-step // min(product.terms, product.depth)), step, turns if length else 0)
+    return Prefetch(start, -(-step // min(product.terms, product.depth)), step, turns if length else 0)
 
 
 @helper
-def stream(errand: Errand, turn: int, idle: Floats) -> tuple[Floats, int]:
-    return (errand.start + turn * errand.step, errand.pace) if turn < errand.turns else (idle, 0)
+def stream(prefetch: Prefetch, turn: int, idle: Floats) -> tuple[Floats, int]:
+    return (prefetch.start + turn * prefetch.step, prefetch.pace) if turn < prefetch.turns else (idle, 0)
 
 
 @helper
-def multiply(product: Product, left: Grid, right: Grid, out: Grid, add: bool, errands: tuple[Errand, ...]) -> None:
+def multiply(product: Product, left: Grid, right: Grid, out: Grid, add: bool, prefetches: tuple[Prefetch, ...]) -> None:
     """out = left @ right at every position. Each `step` is a position's.
 
     Memory would be idle here and the transforms would wait for it, so each turn of the register tile also fetches a
-    piece of each errand.
+    piece of each prefetch.
     """
     turn, gap = 0, product.quantised
     for position in range(product.positions):
@@ -63,10 +63,10 @@ def multiply(product: Product, left: Grid, right: Grid, out: Grid, add: bool, er
             terms = min(product.terms, product.depth - first)
             for row in range(0, product.rows, ROWS):
                 ahead = (
-                    stream(errands[0], turn, run_right),
-                    stream(errands[1], turn, run_right),
-                    stream(errands[2], turn, run_right),
-                    stream(errands[3], turn, run_right),
+                    stream(prefetches[0], turn, run_right),
+                    stream(prefetches[1], turn, run_right),
+                    stream(prefetches[2], turn, run_right),
+                    stream(prefetches[3], turn, run_right),
                 )
                 turn += 1
                 rows, vectors, source = min(ROWS, product.rows - row), product.width // LANES, run_left + row * left.row

@@ -13,7 +13,7 @@ from typing import Any, get_type_hints
 import torch
 from numba import types
 
-from plainnet.engine.cpu.jit import Compiled
+from plainnet.engine.cpu.jit import Kernel
 from plainnet.engine.cpu.memory import Workspace
 from plainnet.engine.cpu.simd import call_kernel, floats_at, take_ticket
 
@@ -28,7 +28,7 @@ def _work(begin: int, end: int, team: Any) -> None:
         task = take_ticket(team, _NEXT_TASK)
 
 
-_worker = Compiled(_work, types.void(types.int64, types.int64, types.CPointer(types.int64)))
+_worker = Kernel(_work, types.void(types.int64, types.int64, types.CPointer(types.int64)))
 
 # Elsewhere a library's symbols are also found through any other that links it.
 _parallel_for = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__).torch_parallel_for
@@ -53,7 +53,7 @@ def _append_words(job: tuple[Any, ...], words: list[int]) -> list[int]:
     return words
 
 
-def run(kernel: Compiled, job: tuple[Any, ...], tasks: int, workspace: Workspace, scratch_size: int = 0) -> None:
+def run(kernel: Kernel, job: tuple[Any, ...], tasks: int, workspace: Workspace, scratch_size: int = 0) -> None:
     """Call `kernel` for tasks 0 to `tasks` - 1. Each thread gets `scratch_size` floats of its own."""
     threads = torch.get_num_threads() if tasks > 1 else 1
     scratch = workspace.scratch(threads * scratch_size) if scratch_size else None

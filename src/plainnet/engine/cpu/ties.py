@@ -13,9 +13,9 @@ from plainnet.engine.cpu.target import INT16_PRODUCT, LANES
 _FLOAT32_ROUNDING, _INT16_ROUNDING = 2e-5, 4e-3  # what several layers add up to, with a margin
 
 
-def may_be_quantised(fast: bool, channels: int) -> bool:
+def may_be_quantised(precision: str, channels: int) -> bool:
     """Fewer channels are never rounded to int16, and could agree by chance within its tolerance."""
-    return fast and INT16_PRODUCT is not None and channels >= FEWEST_QUANTISED_TERMS
+    return precision == "fast" and INT16_PRODUCT is not None and channels >= FEWEST_QUANTISED_TERMS
 
 
 @helper

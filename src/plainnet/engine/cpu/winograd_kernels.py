@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from plainnet.engine.cpu.filters import FiltersJob, Weights, next_span, restore_panel, transform_panel
 from plainnet.engine.cpu.jit import helper, kernel
 from plainnet.engine.cpu.microkernels import Grid, Window, transform
-from plainnet.engine.cpu.pointwise_kernels import Finish, Maps, finish_pixel, pixel
-from plainnet.engine.cpu.products import Errand, Product, multiply, spread
+from plainnet.engine.cpu.pointwise_kernels import Epilogue, Maps, epilogue_pixel, pixel
+from plainnet.engine.cpu.products import Prefetch, Product, multiply, spread
 from plainnet.engine.cpu.quantise import quantise_tiles
 from plainnet.engine.cpu.simd import Floats, load, store
 from plainnet.engine.cpu.target import LANES, PANEL
@@ -31,7 +31,7 @@ transform_output_gradient = transform(lambda scheme: scheme.output.T, Window)
 
 
 @helper
-def next_block(plan: Plan, product: Product, maps: Maps, block: int, panel: int) -> Errand:
+def next_block(plan: Plan, product: Product, maps: Maps, block: int, panel: int) -> Prefetch:
     """This panel's share of what the next block of tiles will reach in `maps`.
 
     Tiles move through a map at an even rate, at most a patch's height ahead of the proportional place.
@@ -43,7 +43,7 @@ def next_block(plan: Plan, product: Product, maps: Maps, block: int, panel: int)
 
 
 @helper
-def later_positions(plan: Plan, product: Product, operand: Grid) -> Errand:
+def later_positions(plan: Plan, product: Product, operand: Grid) -> Prefetch:
     return spread(product, operand.start + operand.step, plan.points**2 * operand.step if plan.prefetch_operands else 0)
 
 
@@ -53,15 +53,15 @@ class ConvolveJob(NamedTuple):
     source: PatchesJob
     layer: FiltersJob
     filters_ready: int
-    finish: Finish
+    epilogue: Epilogue
     first_output: int
-    """Where this group's channels begin in `finish` and `y`."""
+    """Where this group's channels begin in `epilogue` and `y`."""
     y: Maps
 
 
 @helper
-def finish_tile(job: ConvolveJob, tile: int, panel: int, products: Floats, staging: Floats) -> None:
-    plan, y, window = job.source.plan, job.y, job.finish.window
+def store_tile(job: ConvolveJob, tile: int, panel: int, products: Floats, staging: Floats) -> None:
+    plan, y, window = job.source.plan, job.y, job.epilogue.window
     width, line, channel = panel_width(plan, panel), plan.side * PANEL, job.first_output + panel * PANEL
     source = positions(plan, products, plan.product_step, LANES)
     transform_output(plan.scheme, source, Grid(staging, line, PANEL, LANES), width // LANES)
@@ -70,7 +70,7 @@ def finish_tile(job: ConvolveJob, tile: int, panel: int, products: Floats, stagi
     for row in range(min(side, y.height - top)):
         for column in range(min(side, y.width - left)):
             z, target = staging + (row * line + column * PANEL) * window, pixel(y, image, top + row, left + column)
-            finish_pixel(job.finish, channel, width, z, line, PANEL, target + channel)
+            epilogue_pixel(job.epilogue, channel, width, z, line, PANEL, target + channel)
 
 
 @kernel(ConvolveJob)
@@ -93,7 +93,7 @@ def convolve(jobs: Any, task: int, scratch: Floats) -> None:
                     Grid(patches + first, plan.patch_row, 1, plan.patch_step),
                     Grid(start, PANEL, 1, plan.filter_step),
                 )
-                errands = (
+                prefetches = (
                     next_block(plan, product, job.source.x, block, panel),
                     next_block(plan, product, job.y, block, panel),
                     spread(product, own, 0) if plan.streamed else later_positions(plan, product, left),
@@ -101,9 +101,9 @@ def convolve(jobs: Any, task: int, scratch: Floats) -> None:
                     if plan.streamed
                     else later_positions(plan, product, filters),
                 )
-                multiply(product, left, filters, products, first > 0, errands)
+                multiply(product, left, filters, products, first > 0, prefetches)
             for index in range(tiles):
-                finish_tile(job, block * plan.block + index, panel, products.start + index * PANEL, scratch)
+                store_tile(job, block * plan.block + index, panel, products.start + index * PANEL, scratch)
 
 
 class GradientSums(NamedTuple):
@@ -144,13 +144,13 @@ def correlate(jobs: Any, task: int, scratch: Floats) -> None:
             left, sums = Grid(patches, 1, plan.patch_row, plan.patch_step), Grid(start, PANEL, 1, plan.filter_step)
             depth = -(-tiles // 2) if plan.quantised else tiles
             product = Product(plan.points**2, plan.inputs, depth, width, plan.terms, plan.quantised)
-            errands = (
+            prefetches = (
                 next_block(plan, product, job.source.x, block, panel),
                 next_block(plan, product, job.dz, block, panel),
                 later_positions(plan, product, left),
                 later_positions(plan, product, sums),
             )
-            multiply(product, left, gradients, sums, block > blocks.start, errands)
+            multiply(product, left, gradients, sums, block > blocks.start, prefetches)
     if plan.by_filters:
         restore_panel(plan, own, panels.start, job.result.gradient, scratch)
 

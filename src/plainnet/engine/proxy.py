@@ -1,7 +1,7 @@
-"""A module's twin: another object on the very same attributes, whose calls go through the engine.
+"""A module's proxy: another object on the very same attributes, whose calls go through the engine.
 
 Sharing one `__dict__` is what keeps parameters, buffers, hooks and training mode the same on both sides, whatever
-is edited later. Containers reached through a twin are twins too; single layers are the original's own.
+is edited later. Containers reached through a proxy are proxies too; single layers are the original's own.
 """
 
 import logging
@@ -17,19 +17,19 @@ from plainnet.engine.patterns import acts_as, does_nothing, has_hooks, missing_f
 
 
 class _Children(MutableMapping[str, Any]):
-    """The original's table of children, with each container replaced by its twin."""
+    """The original's table of children, with each container replaced by its proxy."""
 
     def __init__(self, original: nn.Module, executor: Executor) -> None:
         self.original, self.executor = original, executor
-        self._twins: dict[str, nn.Module] = {}
+        self._proxies: dict[str, nn.Module] = {}
 
     def __getitem__(self, name: str) -> Any:
         child = self.original._modules[name]
-        if child is None or isinstance(child, Twin) or not child._modules:
+        if child is None or isinstance(child, Proxy) or not child._modules:
             return child
-        if name not in self._twins or original_of(self._twins[name]) is not child:
-            self._twins[name] = make_twin(child, self.executor)
-        return self._twins[name]
+        if name not in self._proxies or original_of(self._proxies[name]) is not child:
+            self._proxies[name] = make_proxy(child, self.executor)
+        return self._proxies[name]
 
     def __setitem__(self, name: str, child: Any) -> None:
         self.original._modules[name] = self.unwrap(child)
@@ -44,14 +44,14 @@ class _Children(MutableMapping[str, Any]):
         return len(self.original._modules)
 
     def unwrap(self, value: Any) -> Any:
-        """Undo this table's own wrapping, so that rearranging children never puts a twin inside the original."""
-        return original_of(value) if isinstance(value, Twin) and value._modules.executor is self.executor else value
+        """Undo this table's own wrapping, so that rearranging children never puts a proxy inside the original."""
+        return original_of(value) if isinstance(value, Proxy) and value._modules.executor is self.executor else value
 
 
-class Twin:
+class Proxy:
     """Mixed into the class of the original."""
 
-    _twin_children: _Children  # a slot, since the __dict__ is the original's
+    _proxy_children: _Children  # a slot, since the __dict__ is the original's
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Code such as Sequential's slicing builds `type(self)(...)`. That gives the ordinary class."""
@@ -60,56 +60,56 @@ class Twin:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """A parametrisation derives a class from this and swaps it in, which must happen to the original."""
-        return type(self._twin_children.original)
+        return type(self._proxy_children.original)
 
     def _has_followed_class(self) -> bool:
         """Take on the original's class. False if that has not changed."""
-        latest = _twin_class(self.__class__)
+        latest = _proxy_class(self.__class__)
         if is_stale := type(self) is not latest:
             vars(object)["__class__"].__set__(self, latest)
         return is_stale
 
     @property
     def _modules(self) -> _Children:
-        return self._twin_children
+        return self._proxy_children
 
     def __getattr__(self, name: str) -> Any:
         if name in self.__dict__["_modules"]:
-            return self._twin_children[name]
+            return self._proxy_children[name]
         return getattr(self, name) if self._has_followed_class() else super().__getattr__(name)  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_modules":
-            value = {key: self._twin_children.unwrap(child) for key, child in value.items()}
-        setattr(self._twin_children.original, name, self._twin_children.unwrap(value))
+            value = {key: self._proxy_children.unwrap(child) for key, child in value.items()}
+        setattr(self._proxy_children.original, name, self._proxy_children.unwrap(value))
         self._has_followed_class()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        original = self._twin_children.original
+        original = self._proxy_children.original
         if torch.compiler.is_compiling():
             return original(*args, **kwargs)
         self._has_followed_class()
         # Hooks are handed the module that was called, and theirs is the original.
         call = original if has_hooks(original) else super().__call__  # type: ignore[misc]
-        return self._twin_children.executor.call(original, call, *args, **kwargs)
+        return self._proxy_children.executor.call(original, call, *args, **kwargs)
 
     def train(self, mode: bool = True) -> Any:
-        self._twin_children.original.train(mode and not self._twin_children.executor.frozen)
+        self._proxy_children.original.train(mode and not self._proxy_children.executor.frozen)
         return self
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return make_twin, (self._twin_children.original, self._twin_children.executor)
+        return make_proxy, (self._proxy_children.original, self._proxy_children.executor)
 
 
 class _FusingSequential(nn.Sequential):
-    _twin_children: _Children
+    _proxy_children: _Children
 
     def forward(self, input: Any) -> Any:
-        return self._twin_children.executor.run_layers(list(_flatten(self, self._twin_children)), input)
+        return self._proxy_children.executor.run_layers(list(_flatten(self, self._proxy_children)), input)
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return make_twin(self._twin_children.original[index], self._twin_children.executor)  # type: ignore[index]
+            return make_proxy(self._proxy_children.original[index], self._proxy_children.executor)  # type: ignore[index]
         return super().__getitem__(index)
 
 
@@ -122,24 +122,24 @@ def _flatten(layers: Iterable[Any], children: _Children) -> Iterator[nn.Module]:
 
 
 @cache
-def _twin_class(original_class: type) -> type:
-    bases: tuple[type, ...] = (Twin, original_class)
+def _proxy_class(original_class: type) -> type:
+    bases: tuple[type, ...] = (Proxy, original_class)
     if issubclass(original_class, nn.Sequential):  # last, so that a subclass reaches it through super().forward
-        bases = (Twin, _FusingSequential) if original_class is nn.Sequential else (*bases, _FusingSequential)
-    return type(original_class.__name__, bases, {"__slots__": ("_twin_children",), "original_class": original_class})
+        bases = (Proxy, _FusingSequential) if original_class is nn.Sequential else (*bases, _FusingSequential)
+    return type(original_class.__name__, bases, {"__slots__": ("_proxy_children",), "original_class": original_class})
 
 
-def make_twin(original: nn.Module, executor: Executor) -> nn.Module:
+def make_proxy(original: nn.Module, executor: Executor) -> nn.Module:
     if isinstance(original, torch.jit.ScriptModule):  # its state and its code are outside Python
         return original
     if not torch.compiler.is_compiling() and (problem := missing_from_pytorch(original)):
         _step_aside(problem)
         return original
     original_class: type = type(original)
-    twin: nn.Module = object.__new__(_twin_class(original_class))
-    object.__setattr__(twin, "__dict__", original.__dict__)
-    object.__setattr__(twin, "_twin_children", _Children(original, executor))
-    return twin
+    proxy: nn.Module = object.__new__(_proxy_class(original_class))
+    object.__setattr__(proxy, "__dict__", original.__dict__)
+    object.__setattr__(proxy, "_proxy_children", _Children(original, executor))
+    return proxy
 
 
 @cache
@@ -151,4 +151,4 @@ def _step_aside(problem: str) -> None:
 
 
 def original_of(module: Any) -> nn.Module:
-    return module._twin_children.original if isinstance(module, Twin) else module
+    return module._proxy_children.original if isinstance(module, Proxy) else module
