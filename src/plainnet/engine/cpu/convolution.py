@@ -89,7 +89,7 @@ def convolve(
     tracked: bool = True,
     backward: bool = False,
 ) -> Tensor:
-    """Convolve, and apply the `epilogue`. With `backward`, take the output's gradient for `x` and return the input's."""
+    """Convolve, then the `epilogue`. With `backward`, take the output's gradient for `x` and return the input's."""
     (outputs, inputs, taps, _), padding = block.weight.shape, block.padding
     outputs //= block.groups
     if backward:

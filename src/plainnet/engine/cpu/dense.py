@@ -84,7 +84,9 @@ def _by_input(weight: Tensor, in_int16: bool) -> _ByInput | None:
 
 
 def _forward(x: Tensor, weight: Tensor, resources: Resources) -> Tensor:
-    (workspace, fast, prepared), (rows, depth) = resources, x.shape
+    workspace, precision, prepared = resources
+    fast = precision == "fast"
+    rows, depth = x.shape
     if prepared is not None and "by input" not in prepared:
         prepared["by input"] = _by_input(weight, fast)
     if prepared is None or prepared["by input"] is None:
