@@ -1,144 +1,223 @@
-"""Check and time the CUDA path, in about ten minutes. Each result is printed as it comes.
+"""Time the CUDA path beside its peers, in about six minutes on an H100. Each result is printed as it comes.
 
-    python benchmarks/gpu.py path/to/cifar10 [--only errors cifar processes throughput]
+    python benchmarks/gpu.py path/to/cifar10 [--only cifar throughput lpips processes] [--epochs N]
 
-The usual script's loader needs torchvision; without it, that script gets synthetic batches, which flatters it.
-`--device cpu --tiny` only shows that this file runs.
+The peers need torchvision and lpips.
 """
 
 import argparse
+import inspect
 import itertools
+import os
+import statistics
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import torch
 from generated_photos import make_tree
-from usual_loader import images_a_second, usual_loader
+from usual_loader import usual_loader
 from whole_process import timed_training
 
 import plainnet
-from plainnet.data.sources import read_dataset
+from plainnet.data.preprocessing import Preprocessing
+from plainnet.nets.architectures import find_architecture
 from plainnet.nets.summary import summarise
 from plainnet.runtime import computing, send
-from plainnet.training.folder import RunFolder
 from plainnet.training.loop import Trainer
+from plainnet.training.run import make_plan, make_request
 from plainnet.training.run_data import decode
 
-PARTS = ("errors", "cifar", "processes", "throughput")
+BATCH = 256
+WARM_UP = 16
+TURNS = 3
+STEPS_IN_A_TURN = 16  # the usual loader's workers deliver in bursts of as many
 
 
-def errors(options: argparse.Namespace, scratch: Path) -> None:
-    for name, (precision, limit) in itertools.product(
-        ("vgg11_cifar", "alexnet_cifar"), (("exact", 1e-4), ("fast", 0.05))
-    ):
-        net, x = plainnet.build(name).eval(), torch.randn(4, 3, 32, 32)
-        expected = net(x)
-        with computing(precision, None):
-            found = plainnet.accelerate(net.to(options.device), precision)(x.to(options.device)).cpu()
-        error = float(((found - expected).norm() / expected.norm()).detach())
-        print(f"{name}, {precision}: logits within {error:.1e} of the CPU's", "" if error < limit else "FAILED")
+def now() -> float:
+    torch.cuda.synchronize()
+    return time.perf_counter()
 
 
-def train_cifar(options: argparse.Namespace, run: Path, seed: int, *launcher: str) -> None:
-    flags = ["--arch", "vgg16_cifar", "--seed", seed, "--device", options.device, "--out", run]
-    flags += ["--epochs", 1, "--width", 0.125] * options.tiny
-    result, seconds = timed_training(options.data, *flags, launcher=launcher)
-    epochs = [row.seconds for row in RunFolder(run).read_history()]
-    print(f"{run.name}: {result['top1']:.2%}. Command {seconds:.1f} s, epochs {sum(epochs):.1f} s", end="")
-    print(f", or {len(epochs) * epochs[-1]:.1f} s at the last one's pace")
+def turns(steps: Iterable[int]) -> list[float]:
+    """Images a second in each turn. `steps` does the work, and yields how many images each step had."""
+    steps = iter(steps)
+    sum(itertools.islice(steps, WARM_UP))
+    rates = []
+    for _ in range(TURNS):
+        started = now()
+        images = sum(itertools.islice(steps, STEPS_IN_A_TURN))
+        rates.append(images / (now() - started))
+    return rates
+
+
+def spread(rates: list[float]) -> str:
+    return f"{statistics.median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
 
 
 def cifar(options: argparse.Namespace, scratch: Path) -> None:
-    for seed in range(1 if options.tiny else 3):
-        train_cifar(options, scratch / f"seed-{seed}", seed)
+    flags = ["--arch", "vgg16_cifar", "--epochs", options.epochs]
+    empty = {name: str(scratch / name) for name in ("PLAINNET_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
+    os.environ.update(empty)
+    for name in ("Cold", "Second"):
+        result, seconds = timed_training(options.data, *flags, "--out", scratch / name)
+        print(f"{name} command: {seconds:.1f} s, {result['top1']:.2%}")
+
+    run_epoch = Trainer.run_epoch
+    moments = []
+
+    def timed_epoch(*arguments: object) -> object:
+        moments.append(now())
+        epoch = run_epoch(*arguments)
+        moments.append(now())
+        return epoch
+
+    scores = []
+    for seed in (0, *range(3)):  # the first warms the process
+        moments.clear()
+        with tempfile.TemporaryDirectory() as out, mock.patch.object(Trainer, "run_epoch", timed_epoch):
+            request = {"arch": "vgg16_cifar", "epochs": options.epochs, "seed": seed, "quiet": True}
+            scores.append(plainnet.train(options.data, out=out, **request).result.top1)
+        print(f"Seed {seed}: {scores[-1]:.2%}, {moments[-1] - moments[0]:.2f} s of training")
+    print(f"Mean of the warm runs: {statistics.mean(scores[1:]):.2%}")
 
 
 def processes(options: argparse.Namespace, scratch: Path) -> None:
-    if (cards := torch.cuda.device_count()) < 2:
+    launcher = "-m", "torch.distributed.run", f"--nproc-per-node={(cards := torch.cuda.device_count())}"
+    if cards < 2:
         print("Several processes: not run, as that needs two cards")
         return
-    train_cifar(options, scratch / f"{cards}-cards", 0, "-m", "torch.distributed.run", f"--nproc-per-node={cards}")
+    flags = ["--arch", "vgg16_cifar", "--epochs", options.epochs, "--out", scratch / "shared"]
+    result, seconds = timed_training(options.data, *flags, launcher=launcher)
+    print(f"{cards} cards: {seconds:.1f} s, {result['top1']:.2%}")
 
 
-def rate(steps: Iterable[torch.Tensor], options: argparse.Namespace) -> float:
-    count, warm_up = (1, 1) if options.tiny else (20, 6)
-
-    def waited() -> Iterator[torch.Tensor]:
-        for index, done in enumerate(steps, start=1):
-            if index in (warm_up, warm_up + count) and options.device == "cuda":
-                torch.cuda.synchronize()
-            yield done
-
-    return images_a_second(waited(), count, warm_up)
-
-
-def pytorch_steps(net: torch.nn.Module, batches: Iterable, device: str) -> Iterator[torch.Tensor]:
-    optimiser = torch.optim.SGD(net.parameters(), 1e-4, 0.9, weight_decay=5e-4)
+def pytorch_steps(net: Callable, parameters: Iterable, batches: Iterable, layout: torch.memory_format) -> Iterator[int]:
+    optimiser = torch.optim.SGD(parameters, 1e-4, 0.9, weight_decay=5e-4, fused=layout is torch.channels_last or None)
     for images, labels in batches:
-        with torch.autocast(device, torch.bfloat16):
-            logits = net(images.to(device, non_blocking=True))
-            loss = torch.nn.functional.cross_entropy(logits, labels.to(device, non_blocking=True))
+        with torch.autocast("cuda", torch.bfloat16):
+            logits = net(images.cuda(non_blocking=True).contiguous(memory_format=layout))
+            loss = torch.nn.functional.cross_entropy(logits, labels.cuda(non_blocking=True))
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()
-        yield labels
+        yield len(labels)
 
 
-def our_steps(trainer: Trainer) -> Iterator[torch.Tensor]:
+def paper_trainer(tree: Path, name: str) -> Trainer:
+    request = inspect.signature(plainnet.train).bind(tree, arch=name, recipe="paper", batch_size=BATCH)
+    request.apply_defaults()
+    plan = make_plan(make_request(request.arguments))
+    data = decode(plan.dataset, plan.splits, plan.settings, str(tree))
+    preprocessing = plan.settings.preprocessing.fitted_to([data.train.pixels[0]])
+    settings = replace(plan.settings, preprocessing=preprocessing)
+    return Trainer(settings, list(plan.dataset.classes), data.train, data.validation)
+
+
+def our_steps(trainer: Trainer) -> Iterator[int]:
     for epoch in itertools.count():
         for pixels, rows, whole in trainer.batches.epoch(epoch):
             trainer.stepper.step(pixels, send(trainer.train.labels[rows], trainer.device), whole, 0.01)
-            yield rows
+            yield whole
+
+
+def peers(name: str, classes: int, tree: Path) -> Iterator[tuple[str, list[float]]]:
+    net = plainnet.build(name, classes).cuda()
+    for relu in net.layers(torch.nn.ReLU).values():
+        relu.inplace = True  # as in torchvision
+    size = net.architecture.size
+    loader = usual_loader(tree / "train", BATCH, size, images=BATCH * (WARM_UP + TURNS * STEPS_IN_A_TURN + 32))
+    yield "usual script", turns(pytorch_steps(net, net.parameters(), loader, torch.contiguous_format))
+
+    compiled = torch.compile(net.to(memory_format=torch.channels_last))
+    images = torch.randn(BATCH, size, size, 3, device="cuda").permute(0, 3, 1, 2)
+    ready = itertools.repeat((images, torch.randint(classes, (BATCH,), device="cuda")))
+    for who, batches in (("compiled, with no loader", ready), ("compiled", loader)):
+        yield who, turns(pytorch_steps(compiled, net.parameters(), batches, torch.channels_last))
 
 
 def throughput(options: argparse.Namespace, scratch: Path) -> None:
-    device, (batch, files, side) = options.device, (4, 52, 256) if options.tiny else (256, 6922, 8192)
-    square = torch.randn(side, side, device=device, dtype=torch.bfloat16)
-    peak = 2 * side**2 * rate((square @ square for _ in itertools.count()), options)
-    print(f"Peak, in bfloat16 products: {peak / 1e12:.1f} TFLOP/s")
-    tree = make_tree(scratch / "photos", files, 2 if options.tiny else 100)
-    dataset, narrow = read_dataset(tree), {"width": 0.125, "dense": (16, 16)} if options.tiny else {}
-    for name in ("vgg16", "vgg16_bn", "alexnet_2012"):
-        net = plainnet.build(name, len(dataset.classes), **narrow).to(device)
-        size, work = net.architecture.size, 6 * summarise(net.architecture, len(dataset.classes)).multiply_adds
-        x, labels = torch.randn(batch, 3, size, size, device=device), torch.zeros(batch, device=device).long()
-        has_loader = find_spec("torchvision") is not None
-        loader = usual_loader(tree / "train", batch, size) if has_loader else itertools.repeat((x, labels))
+    side = 8192
+    square = torch.randn(side, side, device="cuda", dtype=torch.bfloat16)
+    peak = 2 * side**2 * max(turns(len(square @ square) for _ in itertools.count()))
+    print(f"Peak, in bfloat16 products: {peak / 1e12:.0f} TFLOP/s")
+    classes = 100
+    tree = make_tree(scratch / "photos", 6922, classes)  # 26 whole batches to train on
+    for name in options.nets:
         with computing("fast", None):
-            rates = {
-                "usual script" + ", synthetic" * (not has_loader): rate(pytorch_steps(net, loader, device), options)
-            }
-            net, x = net.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
-            compiled = net if options.tiny else torch.compile(net)
-            rates["compiled, synthetic"] = rate(pytorch_steps(compiled, itertools.repeat((x, labels)), device), options)
-            request = {"arch": name, "recipe": "paper", "batch_size": batch, "device": device, **narrow}
-            folder = RunFolder(plainnet.train(tree, epochs=1, out=scratch / name, quiet=True, **request).run)
-            settings = folder.read_settings()
-            settings = replace(settings, recipe=replace(settings.recipe, epochs=10_000))  # as long as a real run
-            data = decode(dataset, folder.read_splits(len(dataset.images)), settings)
-            trainer = Trainer(settings, list(dataset.classes), data.train, data.validation)
-            rates["plainnet"] = rate(our_steps(trainer), options)
-        for who, images in rates.items():
-            print(f"{name}, {who}: {images:,.0f} images a second, {images * work / peak:.0%} of the peak")
+            rates = {"plainnet": turns(our_steps(paper_trainer(tree, name)))}
+            torch.cuda.empty_cache()
+            rates |= peers(name, classes, tree)
+            torch.cuda.empty_cache()
+        work = 6 * summarise(find_architecture(name), classes).multiply_adds
+        for who, own in rates.items():
+            share = statistics.median(own) * work / peak
+            speed = statistics.median(rates["plainnet"]) / statistics.median(own)
+            print(f"{name}, {who}: {spread(own)} images a second, {share:.0%} of the peak; plainnet is {speed:.2f}x")
+
+
+def metric_pair(precision: str) -> tuple[Callable, Callable]:
+    """Theirs and ours, on the same untrained VGG16: the time does not depend on the weights."""
+    import lpips as package
+
+    theirs = package.LPIPS(net="vgg", pnet_rand=True, verbose=False).cuda().requires_grad_(False)
+    net = plainnet.build("vgg16", 2, dense=(1,)).cuda()
+    net.features.load_state_dict({key.partition(".")[2]: value for key, value in theirs.net.state_dict().items()})
+    preprocessing = Preprocessing(size=224)
+    backbone = plainnet.Model(net=net, architecture="vgg16", classes=["a", "b"], preprocessing=preprocessing)
+    weights = Path(package.__file__).parent / "weights" / "v0.1" / "vgg.pth"
+
+    def with_autocast(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        with torch.autocast("cuda", torch.bfloat16, enabled=precision == "fast"):
+            return theirs(a, b, normalize=True).flatten()
+
+    return with_autocast, plainnet.LPIPS("vgg", weights, backbone=backbone, precision=precision)
+
+
+def time_metric(metric: Callable, a: torch.Tensor, b: torch.Tensor) -> tuple[list[float], float]:
+    """Pairs a second, and the most megabytes that a call adds."""
+    rates = turns(len(torch.autograd.grad(metric(a, b).sum(), a)[0]) for _ in itertools.count())
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    torch.autograd.grad(metric(a, b).sum(), a)
+    return rates, (torch.cuda.max_memory_allocated() - held) / 1e6
+
+
+def lpips(options: argparse.Namespace, scratch: Path) -> None:
+    """Both sides have PyTorch's defaults, so float32 convolutions use TF32."""
+    for precision in ("exact", "fast"):
+        theirs, ours = metric_pair(precision)
+        for pairs, side in ((16, 256), (4, 1024), (64, 64), (1, 256)):
+            a = torch.rand(pairs, 3, side, side, device="cuda", requires_grad=True)
+            b = torch.rand_like(a)
+            gap = (ours(a, b) / theirs(a, b) - 1).detach().abs().max()
+            their_rates, their_memory = time_metric(theirs, a, b)
+            our_rates, our_memory = time_metric(ours, a, b)
+            speed = statistics.median(our_rates) / statistics.median(their_rates)
+            print(
+                f"LPIPS, {precision}, {pairs} x {side} px: {spread(our_rates)} pairs a second against "
+                f"{spread(their_rates)}, {speed:.2f}x; {our_memory:,.0f} MB against {their_memory:,.0f}, "
+                f"{our_memory / their_memory:.0%}; values within {gap:.0e}"
+            )
 
 
 def main() -> None:
+    parts = {part.__name__: part for part in (cifar, throughput, lpips, processes)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--epochs", type=int, default=13)
+    parser.add_argument("--nets", nargs="+", default=["vgg16", "vgg16_bn", "alexnet_2012"])
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
-    print(torch.cuda.get_device_name() if options.device == "cuda" else "CPU", "with PyTorch", torch.__version__)
+    print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
     with tempfile.TemporaryDirectory() as scratch:
-        for part in (errors, cifar, processes, throughput):
-            if part.__name__ in options.only:
-                part(options, Path(scratch))
+        for name in options.only:
+            parts[name](options, Path(scratch))
 
 
 if __name__ == "__main__":

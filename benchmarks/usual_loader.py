@@ -9,15 +9,19 @@ from collections.abc import Iterable
 import torch
 
 
-def usual_loader(folder: object, batch_size: int, size: int = 224, scale: int | None = 256) -> Iterable:
-    """With no `scale`, crops are at random scales."""
+def usual_loader(
+    folder: object, batch_size: int, size: int = 224, scale: int | None = 256, images: int | None = None
+) -> Iterable:
+    """With no `scale`, crops are at random scales. Given a number of `images`, files are repeated to reach it."""
     from torchvision import datasets, transforms
 
     crop = [transforms.Resize(scale), transforms.RandomCrop(size)] if scale else [transforms.RandomResizedCrop(size)]
     normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     steps = transforms.Compose([*crop, transforms.RandomHorizontalFlip(), transforms.ToTensor(), normalise])
     workers = {"num_workers": len(os.sched_getaffinity(0)), "pin_memory": torch.cuda.is_available()}
-    return torch.utils.data.DataLoader(datasets.ImageFolder(folder, steps), batch_size, shuffle=True, **workers)
+    photos = datasets.ImageFolder(folder, steps)
+    order = torch.utils.data.RandomSampler(photos, num_samples=images)
+    return torch.utils.data.DataLoader(photos, batch_size, sampler=order, **workers)
 
 
 def images_a_second(batches: Iterable, count: int, warm_up: int = 4) -> float:

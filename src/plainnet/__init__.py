@@ -8,6 +8,7 @@ from plainnet.errors import PlainnetError
 if TYPE_CHECKING:
     from plainnet.analysis.evaluation import evaluate
     from plainnet.analysis.gradcam import explain
+    from plainnet.analysis.lpips import LPIPS
     from plainnet.analysis.perceptual import PerceptualLoss
     from plainnet.data.images import read_image
     from plainnet.engine import accelerate
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from plainnet.training.run import resume, train
 
 __all__ = [
+    "LPIPS",
     "Model",
     "PerceptualLoss",
     "PlainnetError",
@@ -35,6 +37,7 @@ __all__ = [
 
 # Imported on first use, so that `plainnet --help` does not wait for PyTorch.
 _HOMES = {
+    "LPIPS": "analysis.lpips",
     "Model": "model",
     "PerceptualLoss": "analysis.perceptual",
     "accelerate": "engine",

@@ -10,7 +10,7 @@ from samples import make_images
 
 from plainnet.data.augmentation import Augmentation, colour_offsets, jitter
 from plainnet.data.batches import Batches
-from plainnet.data.crops import crops, find_window, resampled, stack
+from plainnet.data.crops import blank_windows, crops, find_window, resampled
 from plainnet.data.preprocessing import Preprocessing
 
 PIXELS = torch.from_numpy(make_images(40, side=8)[0])
@@ -117,9 +117,10 @@ def test_windows_are_resampled_as_by_pillow_singly_or_as_a_batch(stored, longer,
     assert [window.shape for window in windows] == [(round(8 * stored / scale),) * 2 + (3,) for scale, _ in draws]
     expected = [Image.fromarray(window).resize((8, 8), Image.Resampling.BILINEAR) for window in windows]
     for prepared in (windows, [resampled(window, 8) for window in windows]):
-        assert (
-            abs(crops(stack(prepared, cpu), 8, cpu).numpy() - np.array(expected, int)).max() <= 2
-        )  # both passes round
+        batch = blank_windows(4, max(map(len, prepared)), cpu)
+        for index, window in enumerate(prepared):
+            batch.put(index, window)
+        assert abs(crops(batch, 8, cpu).numpy() - np.array(expected, int)).max() <= 2  # both passes round
 
 
 @pytest.mark.parametrize("preprocessing", [STRETCHED, Preprocessing(size=4, scales=(4, 8))])

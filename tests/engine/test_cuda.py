@@ -1,7 +1,9 @@
-"""The CUDA path is made of stock operations, so all but the last test check its logic with the CPU standing in."""
+"""The CUDA path beside its kernels. The CPU stands in for a card where it can."""
 
-import copy
-from functools import partial
+import math
+import signal
+import sys
+from functools import cache, partial
 
 import pytest
 import torch
@@ -9,15 +11,18 @@ from float64_reference import relative_error
 from torch import nn
 
 import plainnet
-from plainnet.engine import cuda, executor
+from plainnet.engine import cuda
 from plainnet.training import optimisers
+from plainnet.training.folder import RunFolder
+
+needs_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA card")
 
 
 @pytest.fixture
 def stand_in(monkeypatch):
     monkeypatch.setattr(cuda, "DEVICE_TYPE", "cpu")
     monkeypatch.setattr(cuda, "sixteen_bit_type", lambda: torch.bfloat16)
-    monkeypatch.setattr(executor, "_leading_steps", lambda layers, x: ([], 0, None))
+    monkeypatch.setattr(cuda, "FEWEST_VALUES", math.inf)
 
 
 def check_contract(name, layout, device):
@@ -40,31 +45,17 @@ def test_hooks_and_callers_see_float32_in_pytorchs_layout(stand_in, name, layout
 
 def test_lrn_stays_in_float32(stand_in):
     layers = list(plainnet.build("alexnet_cifar").features)
-    assert [type(layer) for layer in cuda.leading_layers(layers, torch.ones(1, 3, 8, 8))] == [nn.Conv2d, nn.ReLU]
+    assert [type(layer) for layer in cuda.autocast_layers(layers, torch.ones(1, 3, 8, 8))] == [nn.Conv2d, nn.ReLU]
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_network_compiles_as_one_graph(stand_in, monkeypatch):
-    compile_ = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend="eager", fullgraph=True))
-    net, x = plainnet.build("alexnet_cifar", width=0.25).eval(), torch.randn(4, 3, 32, 32)
-    assert 1e-5 < relative_error(cuda.Compiled(copy.deepcopy(net), graphs=True)(x), net(x)) < 0.05
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_without_a_compiler_one_line_says_so_and_a_networks_own_error_stands(stand_in, monkeypatch, capfd):
-    def no_compiler(graph, inputs):
-        raise RuntimeError("No working C++ compiler found")
-
-    compile_ = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend=no_compiler))
-    net, x = plainnet.build("vgg11_cifar", width=0.25).eval(), torch.randn(4, 3, 32, 32)
-    compiled = cuda.Compiled(net, graphs=False)
-    assert all(relative_error(compiled(x), net(x)) < 0.05 for _ in "12")
-    (line,) = capfd.readouterr().err.splitlines()
-    assert "torch.compile failed" in line and "No working C++ compiler" in line
-    with pytest.raises(RuntimeError, match="to have 3 channels"):
-        cuda.Compiled(net, graphs=False)(x[:, :2])
+def test_without_triton_one_line_says_so_and_autocast_does_the_work(stand_in, monkeypatch, caplog):
+    monkeypatch.setattr(cuda, "FEWEST_VALUES", 0)
+    monkeypatch.setattr(cuda, "has_kernels", cache(cuda.has_kernels.__wrapped__))
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.delitem(sys.modules, "plainnet.engine.cuda.launch", raising=False)
+    check_contract("vgg11_cifar", torch.contiguous_format, "cpu")
+    (line,) = caplog.messages
+    assert "kernels are off" in line and "triton" in line
 
 
 @pytest.mark.parametrize("recipe", ["tuned", "classic"])
@@ -78,7 +69,59 @@ def test_a_float16_card_survives_a_first_step_that_overflows(stand_in, monkeypat
     assert losses[-1] < losses[0]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA card")
-def test_on_a_card(photos):
-    check_contract("vgg11_cifar", torch.contiguous_format, "cuda")
-    assert plainnet.train(photos, epochs=3, mirror=True, device="cuda").result.top1 == 1
+@needs_a_card
+@pytest.mark.parametrize("fewest_values", [0, math.inf])
+@pytest.mark.parametrize("name", ["vgg11_cifar", "alexnet_cifar"])
+def test_the_contract_on_a_card(name, fewest_values, monkeypatch):
+    monkeypatch.setattr(cuda, "FEWEST_VALUES", fewest_values)
+    check_contract(name, torch.contiguous_format, "cuda")
+
+
+RUNS = {
+    "twins": {"mirror": True},
+    "classic": {"recipe": "classic", "learning_rate": 0.001},
+    "adam beside muon": {"arch": "alexnet_cifar", "dropout": 0.0},
+    "paper, with crops": {"arch": "alexnet_cifar", "recipe": "paper", "dropout": 0.0, "scale": (32, 40)},
+}
+
+
+@needs_a_card
+@pytest.mark.parametrize("name", RUNS)
+def test_replayed_steps_train_as_single_kernels_do(name, photos, monkeypatch):
+    """The batches have two sizes, and the rates change from step to step."""
+    monkeypatch.setattr(cuda, "FEWEST_VALUES", 0)
+    replays = []
+    replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    request = {"epochs": 2, "batch_size": 11, "width": 0.25, "precision": "exact", "device": "cuda", "quiet": True}
+    single = plainnet.train(photos, images_per_pass=11, **request, **RUNS[name])
+    assert not replays
+    replayed = plainnet.train(photos, **request, **RUNS[name])
+    assert len(replays) == 6
+    for ours, theirs in zip(replayed.net.parameters(), single.net.parameters(), strict=True):
+        assert relative_error(ours, theirs) < 0.02
+
+
+@needs_a_card
+@pytest.mark.parametrize("has_bfloat16", [True, False])
+def test_a_card_learns_in_sixteen_bits(photos, has_bfloat16, monkeypatch):
+    monkeypatch.setattr(cuda, "FEWEST_VALUES", 0)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bfloat16)
+    assert plainnet.train(photos, epochs=6, mirror=True, device="cuda").result.top1 == 1
+
+
+@needs_a_card
+def test_a_run_stopped_between_saves_on_a_card_loses_nothing(photos, monkeypatch, tmp_path):
+    write_history = RunFolder.write_history
+
+    def interrupt(folder, history, **options):
+        write_history(folder, history, **options)
+        if len(history) == 2:
+            signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(RunFolder, "write_history", interrupt)
+        plainnet.train(photos, epochs=5, device="cuda", out=tmp_path / "run")
+    assert len(RunFolder(tmp_path / "run").read_checkpoint()[1]) == 2
+    assert plainnet.resume(tmp_path / "run").result.top1 == 1

@@ -57,7 +57,7 @@ class PerceptualLoss(nn.Module):
 
     def forward(self, images: Tensor, targets: Tensor) -> Tensor:
         """A float32 scalar. One target may serve a whole batch, and Gram layers alone allow it another size."""
-        self._check(images, targets)
+        check_images("PerceptualLoss", images, targets, self.minimum_size, same_size=bool(self.layers))
         ours, theirs = (self.taps((batch.to(self.mean.dtype) - self.mean) / self.std) for batch in (images, targets))
         with torch.autocast(images.device.type, enabled=False):  # 16-bit sums over a whole map overflow
             terms = [(weight, _widen(ours[name]), _widen(theirs[name])) for name, weight in self.layers.items()]
@@ -65,31 +65,39 @@ class PerceptualLoss(nn.Module):
             distance = _DISTANCES[self.distance]
             return torch.stack([weight * distance(*torch.broadcast_tensors(a, b)) for weight, a, b in terms]).sum()
 
-    def _check(self, images: Tensor, targets: Tensor) -> None:
-        overshoots = []
-        for batch in (images, targets):
-            if not isinstance(batch, Tensor) or batch.ndim != 4 or batch.shape[1] not in (1, 3) or not len(batch):
-                found = tuple(batch.shape) if isinstance(batch, Tensor) else f"a {type(batch).__name__}"
-                raise PlainnetError(f"PerceptualLoss takes tensors shaped (N, 3 or 1, height, width), not {found}.")
-            if min(batch.shape[2:]) < self.minimum_size:
-                raise PlainnetError(f"These layers need images of at least {self.minimum_size} pixels a side.")
-            overshoots.append(float((batch.detach() - 0.5).abs().max()) - 0.5)
-        # A generator's output may stray, but then the other image does not.
-        is_wild = any(
-            o > _WILD_OVERSHOOT and not b.requires_grad for o, b in zip(overshoots, (images, targets), strict=True)
+
+def check_images(
+    owner: str,
+    images: Tensor,
+    targets: Tensor,
+    minimum_size: int,
+    value_range: tuple[float, float] = (0, 1),
+    same_size: bool = True,
+) -> None:
+    batches = images, targets
+    for batch in batches:
+        if not isinstance(batch, Tensor) or batch.ndim != 4 or batch.shape[1] not in (1, 3) or not len(batch):
+            shape = tuple(batch.shape) if isinstance(batch, Tensor) else f"a {type(batch).__name__}"
+            raise PlainnetError(f"{owner} takes tensors shaped (N, 3 or 1, height, width), not {shape}.")
+        if min(batch.shape[2:]) < minimum_size:
+            raise PlainnetError(f"These layers need images of at least {minimum_size} pixels a side.")
+    if images.device != targets.device:
+        raise PlainnetError(f"The two batches must be on one device, but are on {images.device} and {targets.device}.")
+
+    black, white = value_range
+    ends = [end.float() for batch in batches for end in batch.detach().aminmax()]
+    spans = torch.stack(ends).view(2, 2).tolist()  # read at once, as each reading makes a card wait
+    overshoots = [max(black - least, most - white) / (white - black) for least, most in spans]
+    # A generator's output may stray, but then the other image does not.
+    is_wild = any(o > _WILD_OVERSHOOT and not b.requires_grad for o, b in zip(overshoots, batches, strict=True))
+    if is_wild or min(overshoots) > _SLIGHT_OVERSHOOT:
+        found = " and ".join(f"{least:.3g}..{most:.3g}" for least, most in spans)
+        raise PlainnetError(
+            f"{owner} takes images in {black:g}..{white:g} and normalises them itself, but these span {found}."
         )
-        if is_wild or min(overshoots) > _SLIGHT_OVERSHOOT:
-            spans = " and ".join(
-                f"{float(b.detach().min()):.3g}..{float(b.detach().max()):.3g}" for b in (images, targets)
-            )
-            raise PlainnetError(
-                f"PerceptualLoss takes images in 0..1 and normalises them itself, but these span {spans}."
-            )
-        counts_differ = len(images) != len(targets) and 1 not in (len(images), len(targets))
-        if counts_differ or (self.layers and images.shape[2:] != targets.shape[2:]):
-            raise PlainnetError(
-                f"The two batches must be alike, but are {tuple(images.shape)} and {tuple(targets.shape)}."
-            )
+    counts_differ = len(images) != len(targets) and 1 not in (len(images), len(targets))
+    if counts_differ or (same_size and images.shape[2:] != targets.shape[2:]):
+        raise PlainnetError(f"The two batches must be alike, but are {tuple(images.shape)} and {tuple(targets.shape)}.")
 
 
 def _weights(layers: Layers | None) -> dict[str, float]:

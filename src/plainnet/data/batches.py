@@ -1,10 +1,11 @@
 """Shuffled and augmented batches. Each depends on the seed, the epoch and the step, and on nothing else."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,14 +13,16 @@ from torch import Tensor
 
 from plainnet import processes
 from plainnet.data.augmentation import Augmentation, add_colours, colour_offsets, cut_out, jitter, mirror, shift
-from plainnet.data.crops import Windows, crops, find_window, resampled, stack
+from plainnet.data.crops import Windows, blank_windows, crops, find_window, resampled
 from plainnet.data.preprocessing import Preprocessing, centre, colour_moments
 from plainnet.data.store import Stored
 from plainnet.engine.cpu.memory import Workspace
+from plainnet.engine.cuda.graphs import ahead_on_card
 from plainnet.parallel import in_parallel, one_ahead
 from plainnet.runtime import send
 
 _MOST_RESIDENT_BYTES = 1 << 30
+_MOST_READERS = 4  # more only queue for the interpreter
 
 
 class Batch(NamedTuple):
@@ -44,6 +47,13 @@ class _Draws(NamedTuple):
     cuts: np.ndarray
 
 
+class _Read(NamedTuple):
+    draws: _Draws
+    source: Windows | Tensor
+    """The batch's windows, or the whole set on its device."""
+    whole: int
+
+
 @dataclass(frozen=True)
 class Batches:
     pixels: Sequence[np.ndarray]
@@ -58,28 +68,34 @@ class Batches:
         return count_batches(len(self.pixels), self.batch_size)
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Batch]:
-        """Every image once. An accelerator's next batch is read while it works on this one."""
+        """Every image once. An accelerator's next batch is made while it works on this one."""
         count, random = len(self.pixels), np.random.default_rng([self.seed, 1, epoch])
         batches = np.array_split(random.permutation(count), len(self))
         if self.augmentation.mirror == "alternate":
             mirrored = (np.random.default_rng([self.seed, 2]).integers(2, size=count) + epoch) % 2 == 1
         else:
             mirrored = (random.integers(2, size=count) == 1) & (self.augmentation.mirror == "random")
-        steps, threads, resident = range(first_step, len(self)), torch.get_num_threads(), self._resident
+        steps = range(first_step, len(self))
+        threads = torch.get_num_threads()
+        resident = self._resident
 
-        def read(step: int) -> tuple[_Draws, Windows | None]:
-            if isinstance(self.pixels, Stored) and step + 1 < len(batches):
+        def read(step: int) -> _Read:
+            if isinstance(self.pixels, Stored) and self.device.type == "cpu" and step + 1 < len(batches):
                 self.pixels.expect(batches[step + 1][processes.share(len(batches[step + 1]))])
             draws = _draw(batches[step], mirrored, np.random.default_rng([self.seed, 3, epoch, step]))
-            return draws, self._read(draws, threads) if resident is None else None
+            return _Read(draws, self._read(draws, threads) if resident is None else resident, len(batches[step]))
 
-        each: Any = one_ahead if self.device.type != "cpu" and resident is None else map
-        for step, (draws, windows) in zip(steps, each(read, steps), strict=True):
-            if resident is not None:
-                pixels = resident[send(draws.rows, self.device)]
-            elif windows is not None:
-                pixels = crops(windows, self.preprocessing.size, self.device)
-            yield Batch(self._augment(pixels, draws), torch.from_numpy(draws.rows), len(batches[step]))
+        if self.device.type == "cuda":
+            return ahead_on_card(lambda step: self._finish(read(step)), steps, self.device)
+        return map(self._finish, map(read, steps) if self.device.type == "cpu" else one_ahead(read, steps))
+
+    def _finish(self, read: _Read) -> Batch:
+        draws, source, whole = read
+        if isinstance(source, Windows):
+            pixels = crops(source, self.preprocessing.size, self.device)
+        else:
+            pixels = source[send(draws.rows, self.device)]
+        return Batch(self._augment(pixels, draws), torch.from_numpy(draws.rows), whole)
 
     @cached_property
     def _workspace(self) -> Workspace:
@@ -104,17 +120,32 @@ class Batches:
 
     def _read(self, draws: _Draws, threads: int) -> Windows:
         size = self.preprocessing.size
+        rows = draws.rows.tolist()
+        is_cpu = self.device.type == "cpu"
+        scales = _between(*self._scales or (size, size), draws.scales).tolist()
+        places = draws.places.tolist()
+        largest = round(size * self.augmentation.stored_scale(self.preprocessing) / min(scales, default=size))
+        windows = blank_windows(len(rows), size if is_cpu else largest, self.device)
 
-        def window(index: int) -> np.ndarray:
-            image = self.pixels[draws.rows[index]]
-            if self._scales is None:
-                return image
-            if self.augmentation.crop_from == "central square":
-                image = centre(image, min(image.shape[:2]))
-            found = find_window(image, size, int(_between(*self._scales, draws.scales[index])), draws.places[index])
-            return resampled(found, size) if self.device.type == "cpu" else found
+        def fill(indices: Iterable[int]) -> None:
+            for index in indices:
+                image = self.pixels[rows[index]]
+                if self._scales is not None:
+                    if self.augmentation.crop_from == "central square":
+                        image = centre(image, min(image.shape[:2]))
+                    image = find_window(image, size, scales[index], places[index])
+                windows.put(index, resampled(image, size) if is_cpu else image)
 
-        return stack(list(in_parallel(window, range(len(draws.rows)), threads)), self.device)
+        if is_cpu:
+            list(in_parallel(fill, [[index] for index in range(len(rows))], threads))
+        else:  # the host has nothing else to do
+            readers = min(threads, _MOST_READERS)
+            list(self._readers.map(fill, [range(first, len(rows), readers) for first in range(readers)]))
+        return windows
+
+    @cached_property
+    def _readers(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(_MOST_READERS)
 
     def _augment(self, pixels: Tensor, draws: _Draws) -> Tensor:
         changes, size = self.augmentation, self.preprocessing.size

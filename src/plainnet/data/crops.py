@@ -27,18 +27,21 @@ def resampled(window: np.ndarray, size: int) -> np.ndarray:
 
 
 class Windows(NamedTuple):
-    pixels: Tensor
+    array: np.ndarray
     """uint8 (images, side, side, 3), each in its top left corner."""
     sides: np.ndarray
+    pixels: Tensor
+    """The same memory as `array`."""
+
+    def put(self, index: int, window: np.ndarray) -> None:
+        self.sides[index] = side = len(window)
+        self.array[index, :side, :side] = window
 
 
-def stack(windows: Sequence[np.ndarray], device: torch.device) -> Windows:
+def blank_windows(count: int, side: int, device: torch.device) -> Windows:
     """In memory from which `device` can fetch them without the host's help."""
-    sides = list(map(len, windows))
-    pixels = torch.empty(len(sides), max(sides), max(sides), 3, dtype=torch.uint8, pin_memory=device.type == "cuda")
-    for target, window in zip(pixels.numpy(), windows, strict=True):
-        target[: len(window), : len(window)] = window
-    return Windows(pixels, np.array(sides, np.float32))
+    pixels = torch.empty(count, side, side, 3, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    return Windows(pixels.numpy(), np.empty(count, np.float32), pixels)
 
 
 def crops(windows: Windows, size: int, device: torch.device) -> Tensor:

@@ -64,6 +64,14 @@ ALEXNET_WEIGHTS = Download(
     "https://download.pytorch.org/models/",
     {"alexnet-owt-7be5be79.pth": "sha256:7be5be791159472b1fbf3c69796f7cb30dca7ad8466c2df70058c37116cdee02"},
 )
+LPIPS_WEIGHTS = Download(
+    "https://raw.githubusercontent.com/richzhang/PerceptualSimilarity/"
+    "082bb24f84c091ea94de2867d34c4544f68e0963/lpips/weights/v0.1/",
+    {
+        "alex.pth": "sha256:df73285e35b22355a2df87cdb6b70b343713b667eddbda73e1977e0c860835c0",
+        "vgg.pth": "sha256:a78928a0af1e5f0fcb1f3b9e8f8c3a2a5a3de244d830ad5c1feddc79b8432868",
+    },
+)
 NAMES = ("digits", *DOWNLOADS)
 RUN_MARKER = "settings.json"
 """Tells a run folder from data or weights of the same name."""

@@ -19,9 +19,9 @@ from plainnet.engine.patterns import (
     has_old_backward_hooks,
     is_dense_layer,
     is_plain,
+    leading_steps,
     match_convolution,
     match_pooling,
-    match_step,
     pytorch_is_watching,
 )
 from plainnet.engine.snapshot import FrozenParameter, version_key
@@ -72,16 +72,21 @@ class Executor:
     def run_layers(self, layers: Sequence[nn.Module], x: Any) -> Any:
         """Apply `layers` in turn. Between matched steps, maps stay in the kernels' own layout."""
         while layers:
-            with torch._C.DisableTorchFunction():
-                steps, covered, result = _leading_steps(layers, x)
-                if result is not None:
-                    x = self.run_steps(steps, x, result)
-            if not steps and self.precision == "fast" and (taken := cuda.leading_layers(layers, x)):
-                x, covered = cuda.run_layers(taken, x), len(taken)
-            elif not steps:
-                x, covered = layers[0](x), 1
+            if cuda.is_on_card(x):
+                x, covered = cuda.run_leading(layers, x, self.precision)
+            else:
+                x, covered = self._run_leading(layers, x)
             layers = layers[covered:]
         return x
+
+    def _run_leading(self, layers: Sequence[nn.Module], x: Any) -> tuple[Any, int]:
+        """Run one or more of the first layers. Returns their output, and how many they were."""
+        with torch._C.DisableTorchFunction():
+            if is_plain(x) and x.ndim == 4 and not pytorch_is_watching():
+                steps, covered, result = leading_steps(layers, x)
+                if result is not None:
+                    return self.run_steps(steps, x, result), covered
+        return layers[0](x), 1
 
     def run_steps(self, steps: Sequence[Step], x: Tensor, result: Layout) -> Tensor:
         """`result` is the layout that PyTorch would give."""
@@ -134,22 +139,6 @@ class Executor:
         if id(weight) not in self._prepared or self._prepared[id(weight)][0] != latest:
             self._prepared[id(weight)] = (latest, {})
         return Resources(workspace, self.precision, self._prepared[id(weight)][1])
-
-
-def _leading_steps(layers: Sequence[nn.Module], x: Any) -> tuple[list[Step], int, Layout | None]:
-    """The steps that `layers` begins with, how many layers they cover, and the layout of their output."""
-    if not is_plain(x) or x.ndim != 4 or pytorch_is_watching():
-        return [], 0, None
-    steps: list[Step] = []
-    covered, layout = 0, Layout(x.shape, x.stride())
-    while covered < len(layers) and (match := match_step(layers[covered:], layout.shape, packed=bool(steps))):
-        step, count = match
-        if not step.accepts(layout):
-            break
-        steps.append(step)
-        covered += count
-        layout = step.output_layout(layout)
-    return steps, covered, layout if steps else None
 
 
 class _TakeLayers(TorchFunctionMode):

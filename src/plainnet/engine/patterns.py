@@ -1,6 +1,6 @@
 """Find what the kernels can run. A layer is known by the code that calling it would run, never by its name."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -11,7 +11,9 @@ from torch.autograd import forward_ad
 
 from plainnet.engine.snapshot import FrozenParameter
 from plainnet.engine.steps import HALVING, Block, MaxPool, ResponseNorm, Step, uses_batch_statistics
+from plainnet.engine.strides import Layout
 
+CPU = torch.device("cpu")
 _WIDEST_VECTOR = 16
 _MOST_FOLDED_CHANNELS = 64
 _FEWEST_CHANNEL_PAIRS = 24  # inputs x filters. With fewer, PyTorch is as quick, and its sums of zeros stay zero
@@ -55,12 +57,12 @@ def does_nothing(module: nn.Module) -> bool:
     )
 
 
-def is_plain(tensor: Any) -> bool:
-    """Whether this is ordinary float32 memory on the CPU."""
+def is_plain(tensor: Any, device: torch.device = CPU, dtypes: Container[Any] = (torch.float32,)) -> bool:
+    """Whether this is ordinary memory, by default float32 on the CPU."""
     return (
         type(tensor) in (Tensor, nn.Parameter, FrozenParameter)
-        and tensor.dtype is torch.float32
-        and tensor.is_cpu
+        and tensor.dtype in dtypes
+        and tensor.device == device
         and tensor.layout is torch.strided
         and not tensor.is_nested
         and not tensor.is_neg()
@@ -106,8 +108,8 @@ def _square(value: Any) -> int | None:
     return sides.pop() if len(sides) == 1 and all(isinstance(side, int) for side in sides) else None
 
 
-def _fits(tensor: Tensor | None, channels: int) -> bool:
-    return tensor is None or (is_plain(tensor) and tensor.shape == (channels,))
+def _fits(tensor: Tensor | None, channels: int, device: torch.device = CPU) -> bool:
+    return tensor is None or (is_plain(tensor, device) and tensor.shape == (channels,))
 
 
 class Convolution(NamedTuple):
@@ -121,10 +123,10 @@ class Convolution(NamedTuple):
     groups: int = 1
 
 
-def match_convolution(shape: Sequence[int], call: Convolution) -> Block | None:
+def match_convolution(shape: Sequence[int], call: Convolution, device: torch.device = CPU) -> Block | None:
     """The block for `torch.conv2d` on an input of `shape`. Anything doubtful is left to PyTorch and its errors."""
     weight, bias, stride, padding, dilation, groups = call
-    if len(shape) != 4 or not is_plain(weight) or weight.ndim != 4 or not _fits(bias, len(weight)):
+    if len(shape) != 4 or not is_plain(weight, device) or weight.ndim != 4 or not _fits(bias, len(weight), device):
         return None
     filters, channels, taps, across = weight.shape
     step = _square(stride)
@@ -166,13 +168,14 @@ def covers_whole_map(x: Tensor, call: Convolution) -> bool:
     return settings == (4, 1, 0, 1, 1) and is_dense_layer(x, call.weight, call.bias)
 
 
-def _is_norm(module: Any, shape: Sequence[int]) -> bool:
+def _is_norm(module: Any, shape: Sequence[int], device: torch.device) -> bool:
     images, channels, height, width = shape
     if not acts_as(module, nn.BatchNorm2d) or module.eps <= 0:
         return False
     tensors = (module.weight, module.bias, module.running_mean, module.running_var)
     return (
-        all(_fits(tensor, channels) for tensor in tensors)
+        all(_fits(tensor, channels, device) for tensor in tensors)
+        and all(tensor is None or tensor.is_contiguous() for tensor in tensors[2:])
         and (module.running_mean is None) == (module.running_var is None)
         and (images * height * width > 1 or not uses_batch_statistics(module))
     )
@@ -213,7 +216,24 @@ def _match_response_norm(module: Any, shape: Sequence[int]) -> ResponseNorm | No
     return ResponseNorm(module.size, module.alpha, module.k) if usual else None
 
 
-def match_step(layers: Sequence[Any], shape: Sequence[int], packed: bool) -> tuple[Step, int] | None:
+def leading_steps(layers: Sequence[nn.Module], x: Tensor) -> tuple[list[Step], int, Layout | None]:
+    """The steps that `layers` begins with, how many layers they cover, and the layout of their output."""
+    steps: list[Step] = []
+    covered = 0
+    layout = Layout(x.shape, x.stride())
+    while covered < len(layers) and (match := _match_step(layers[covered:], layout.shape, bool(steps), x.device)):
+        step, count = match
+        if not step.accepts(layout):
+            break
+        steps.append(step)
+        covered += count
+        layout = step.output_layout(layout)
+    return steps, covered, layout if steps else None
+
+
+def _match_step(
+    layers: Sequence[Any], shape: Sequence[int], packed: bool, device: torch.device
+) -> tuple[Step, int] | None:
     """The step at the start of `layers`, and how many of them it covers.
 
     A pool does too little to repay a change of layout, so it is taken only if the maps are `packed` already or will be
@@ -221,19 +241,19 @@ def match_step(layers: Sequence[Any], shape: Sequence[int], packed: bool) -> tup
     """
     pool = _match_pool(layers[0], shape)
     if pool and not packed:
-        pool = pool if len(layers) > 1 and match_step(layers[1:], pool.output_shape(shape), packed=True) else None
+        pool = pool if len(layers) > 1 and _match_step(layers[1:], pool.output_shape(shape), True, device) else None
     if single := pool or _match_response_norm(layers[0], shape):
         return single, 1
-    match = _match_block(layers, shape)
+    match = _match_block(layers, shape, device)
     return None if match and packed and match[0].stride > 1 else match
 
 
-def _match_block(layers: Sequence[Any], shape: Sequence[int]) -> tuple[Block, int] | None:
+def _match_block(layers: Sequence[Any], shape: Sequence[int], device: torch.device) -> tuple[Block, int] | None:
     conv = layers[0]
     if not acts_as(conv, nn.Conv2d) or conv.padding_mode != "zeros":
         return None
     call = Convolution(conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
-    block = match_convolution(shape, call)
+    block = match_convolution(shape, call, device)
     if block is None:
         return None
     shape, covered = block.convolved_shape(shape), 1
@@ -241,7 +261,7 @@ def _match_block(layers: Sequence[Any], shape: Sequence[int]) -> tuple[Block, in
     for layer in layers[1:4]:
         if "relu" not in parts and acts_as(layer, nn.ReLU):
             parts |= {"relu": layer, "relu_follows_pool": "pool" in parts}
-        elif covered == 1 and _is_norm(layer, shape):
+        elif covered == 1 and _is_norm(layer, shape, device):
             parts["norm"] = layer
         elif "pool" not in parts and _match_pool(layer, shape) == HALVING:
             parts["pool"] = True

@@ -1,12 +1,13 @@
 """What the kernels can run. Each step knows its output's shape and strides, and how to run itself.
 
-The kernels are imported only when a step runs, as Numba is slow to load.
+The kernels are imported only when a step runs, as Numba and Triton are slow to load.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -28,7 +29,11 @@ class Step(ABC):
 
     @abstractmethod
     def run(self, maps: Tensor, resources: Resources) -> Tensor:
-        """From and to the kernels' own layout."""
+        """From and to the CPU kernels' own layout."""
+
+    @abstractmethod
+    def run_on_card(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """From any layout to channels last, in `dtype`."""
 
     def accepts(self, source: Layout) -> bool:
         return is_contiguous(source)  # PyTorch would keep odd strides
@@ -68,6 +73,11 @@ class ResponseNorm(Step):
 
         return neighbourhood.Neighbourhood.apply(maps, neighbourhood.normalise, self, resources)
 
+    def run_on_card(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        from plainnet.engine.cuda import launch, neighbourhood
+
+        return neighbourhood.Normalise.apply(launch.channels_last(x, dtype), self)
+
     def in_pytorch(self, x: Tensor) -> Tensor:
         return F.local_response_norm(x, self.size, self.alpha, k=self.k)
 
@@ -92,6 +102,11 @@ class MaxPool(Step):
         from plainnet.engine.cpu import neighbourhood
 
         return neighbourhood.Neighbourhood.apply(maps, neighbourhood.pool, self, resources)
+
+    def run_on_card(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        from plainnet.engine.cuda import launch, neighbourhood
+
+        return neighbourhood.Pool.apply(launch.channels_last(x, dtype), self)
 
     def in_pytorch(self, x: Tensor) -> Tensor:
         return F.max_pool2d(x, self.side, self.stride, self.padding)
@@ -131,9 +146,46 @@ class Block(Step):
         return copied(layout) if relu_copies and self.relu_follows_pool else layout
 
     def run(self, maps: Tensor, resources: Resources) -> Tensor:
-        from plainnet.engine.cpu import block, packing
+        from plainnet.engine.cpu import block
 
-        return block.run_block(maps, packing.folded(self), resources)
+        return block.run_block(maps, self.folded(), resources)
+
+    def run_on_card(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        from plainnet.engine.cuda import block
+
+        return block.run_block(x, self, dtype)
+
+    def parameters(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """The convolution's weight and bias, and the norm's gain and shift."""
+        gain, shift = (None, None) if self.norm is None else (self.norm.weight, self.norm.bias)
+        return self.weight, self.bias, gain, shift
+
+    def in_pytorch(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        gain: Tensor | None,
+        shift: Tensor | None,
+        stored: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        """With these `parameters`. The norm takes the `stored` mean and inverse deviation, or else the batch's."""
+        bias = None if bias is None else bias.to(x.dtype)
+        y = F.conv2d(x, weight.to(x.dtype), bias, self.stride, self.padding, 1, self.groups)
+        if self.norm is not None:
+            mean = None if stored is None else stored[0].float()
+            variance = None if stored is None else (stored[1] ** -2 - self.norm.eps).float()
+            y = F.batch_norm(y, mean, variance, gain, shift, training=stored is None, eps=self.norm.eps)
+        y = y if self.relu is None else y.relu()
+        return F.max_pool2d(y, 2) if self.pool else y
+
+    def folded(self) -> "Block":
+        """The 3x3 block that does what a strided one does, once each square of the stride has become channels."""
+        if self.stride == 1:
+            return self
+        spare = 3 * self.stride - self.weight.shape[2]
+        weight = F.pixel_unshuffle(F.pad(self.weight, (0, spare, 0, spare)), self.stride)
+        return replace(self, weight=weight, padding=0, stride=1)
 
     def accepts(self, source: Layout) -> bool:
         return True

@@ -27,6 +27,7 @@ from plainnet.training.settings import Settings
 
 _STEPS_BEFORE_A_LOSS_IS_FLAT = 50
 _SECONDS_BETWEEN_SAVES = 300
+_SOONEST_SAVE_ON_A_CARD = 30  # seconds. There, saving can take longer than an epoch
 
 
 def finish_run(folder: RunFolder, settings: Settings, data: RunData, start: Model | None) -> None:
@@ -88,17 +89,20 @@ def _train_epochs(
     epochs, steps, images = trainer.settings.recipe.epochs, len(trainer.batches), len(trainer.train.labels)
     history, partway = _restore(folder, trainer)
     modelled = folder.epochs_in_model()  # which is ahead if the checkpoint is from a backup
-    saved, warned = time.monotonic(), False
+    saved = time.monotonic()
+    saved_epochs = len(history)
+    warned = False
 
     def advance(done: int) -> None:
-        nonlocal saved
+        nonlocal saved, saved_epochs
         show(done)
         reasons = [interruptions.pending, time.monotonic() - saved > _SECONDS_BETWEEN_SAVES]
         must_stop, is_due = processes.total(torch.tensor(reasons)).tolist()  # so that all processes agree
         if must_stop or is_due:
             where = trainer.settle()
-            if where.steps:  # otherwise nothing has happened since the last whole epoch
+            if where.steps or saved_epochs < len(history):  # otherwise nothing has happened since the last save
                 folder.write_checkpoint(trainer.state(), history, where)
+                saved_epochs = len(history)
             saved = time.monotonic()
         if must_stop:
             interruptions.stop()
@@ -108,15 +112,19 @@ def _train_epochs(
             try:
                 history.append(trainer.run_epoch(history, advance))
             except NotFiniteError as error:
-                kept = f"{folder.path} keeps the state after epoch {index}" if index else "No model was saved"
+                kept = f"{folder.path} keeps the state after epoch {saved_epochs}"
+                kept = kept if saved_epochs else "No model was saved"
                 raise NotFiniteError(
                     f"Training diverged in epoch {index + 1}: the loss or the weights became NaN or infinite. {kept}. "
                     f"Train again with a --learning-rate below {trainer.settings.recipe.learning_rate:g}."
                 ) from error
-            folder.write_checkpoint(trainer.state(), history, Partway())
-            saved = time.monotonic()
-            if modelled < len(history) < epochs:  # the last epoch's model is saved once it is calibrated
-                folder.write_model(_model_after(trainer, provenance, history))
+            is_soon = trainer.device.type == "cuda" and time.monotonic() - saved < _SOONEST_SAVE_ON_A_CARD
+            if not is_soon or len(history) == epochs:
+                folder.write_checkpoint(trainer.state(), history, Partway())
+                saved = time.monotonic()
+                saved_epochs = len(history)
+                if modelled < len(history) < epochs:  # the last epoch's model is saved once it is calibrated
+                    folder.write_model(_model_after(trainer, provenance, history))
             folder.write_history(history)
             say(_epoch_line(history[-1], epochs))
             if not warned and len(history) >= max(3, min(_STEPS_BEFORE_A_LOSS_IS_FLAT / steps, epochs)):

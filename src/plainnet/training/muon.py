@@ -3,12 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from plainnet.engine import cuda
+from plainnet.engine.cuda.graphs import side_by_side
 
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 _STEPS = 3
@@ -61,6 +63,14 @@ def velocity_of(optimiser: torch.optim.Optimizer, weight: Tensor) -> Tensor:
     return state["momentum_buffer"]
 
 
+def descend(tensor: Tensor, direction: Tensor, rate: float | Tensor) -> None:
+    """A rate that is a tensor stays on its card, where a graph can read it."""
+    if isinstance(rate, Tensor):
+        tensor.addcmul_(direction, rate, value=-1)
+    else:
+        tensor.sub_(direction, alpha=rate)
+
+
 class Muon(torch.optim.Optimizer):
     """A group with no "weight_decay" is rescaled to a fixed norm instead, which suits filters before batch norm."""
 
@@ -70,21 +80,23 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        for alike in self._together():
-            directions = [self._look_ahead(weight, group).flatten(1).to(self.dtype) for weight, group in alike]
-            updates = orthogonalise(torch.stack(directions)) if len(alike) > 1 else [orthogonalise(*directions)]
-            for (weight, group), update in zip(alike, updates, strict=True):
-                if "weight_decay" in group:
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                else:
-                    weight.mul_(math.sqrt(len(weight)) / weight.norm())
-                weight.sub_(weight.grad.copy_(update.view(weight.shape)), alpha=group["lr"])
+        sets = list(self._together())
+        side_by_side((partial(self._step_together, alike) for alike in sets), sets[0][0][0].device)
 
-    def _look_ahead(self, weight: Any, group: dict[str, Any]) -> Tensor:
-        """Nesterov's direction, in the gradient's own memory."""
-        velocity = velocity_of(self, weight)
-        torch.add(weight.grad, velocity, alpha=group["momentum"], out=velocity)
-        return weight.grad.add_(velocity, alpha=group["momentum"])
+    def _step_together(self, alike: list[tuple[Any, dict[str, Any]]]) -> None:
+        first = alike[0][0]
+        directions = first.new_empty((len(alike), *first.shape), dtype=self.dtype)
+        for (weight, group), direction in zip(alike, directions, strict=True):
+            velocity = velocity_of(self, weight)
+            torch.add(weight.grad, velocity, alpha=group["momentum"], out=velocity)
+            torch.add(weight.grad, velocity, alpha=group["momentum"], out=direction)  # Nesterov's
+        updates = orthogonalise(directions.flatten(2).squeeze(0)).view(directions.shape)
+        for (weight, group), update in zip(alike, updates, strict=True):
+            if "weight_decay" in group:
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+            else:
+                weight.mul_(math.sqrt(len(weight)) / weight.norm())
+            descend(weight, update, group["lr"])
 
     def _together(self) -> Iterable[list[tuple[Any, dict[str, Any]]]]:
         """An accelerator takes filters of one shape at once. A CPU does better with one layer in its cache."""

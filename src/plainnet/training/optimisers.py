@@ -10,7 +10,7 @@ from torch.optim import SGD, Adam, Optimizer
 
 from plainnet.nets.builder import Network
 from plainnet.training.initialisation import output_scale
-from plainnet.training.muon import Muon, quickest_dtype, velocity_of
+from plainnet.training.muon import Muon, descend, quickest_dtype, velocity_of
 from plainnet.training.recipes import Recipe
 
 # SGD beside Muon. Rates are for each image in the batch.
@@ -35,12 +35,11 @@ class PaperSGD(Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            weights, rate = group["params"], group["lr"]
-            velocities = [velocity_of(self, weight) for weight in weights]
-            torch._foreach_mul_(velocities, group["momentum"])
-            torch._foreach_sub_(velocities, weights, alpha=rate * group["weight_decay"])
-            torch._foreach_sub_(velocities, [weight.grad for weight in weights], alpha=rate)
-            torch._foreach_add_(weights, velocities)
+            for weight in group["params"]:
+                velocity = velocity_of(self, weight).mul_(group["momentum"])
+                descend(velocity, weight, group["lr"] * group["weight_decay"])
+                descend(velocity, weight.grad, group["lr"])
+                weight.add_(velocity)
 
 
 def make_optimisers(net: Network, recipe: Recipe, batch_size: int, precision: str) -> list[Optimizer]:

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -13,16 +13,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from plainnet import processes
 from plainnet.engine import accelerate, cuda
+from plainnet.engine.cuda.graphs import Graphed
 from plainnet.errors import PlainnetError
 from plainnet.model import Model
-from plainnet.nets.summary import summarise
 from plainnet.runtime import advising_on_memory
 from plainnet.training.loss import Loss, loss_and_hits
 from plainnet.training.optimisers import blank_state, make_optimisers
 from plainnet.training.settings import Settings
 from plainnet.training.symmetry import Twins
-
-_MULTIPLY_ADDS_THAT_REPAY_COMPILING = 5e15  # in one process's forward passes: over 300,000 images of VGG16
 
 
 class Stepper:
@@ -31,13 +29,23 @@ class Stepper:
         self.model, self.loss, self.settings, self.images = model, loss, settings, images
         self.batch_size = min(settings.recipe.batch_size, images)
         self.optimisers = make_optimisers(model.net, settings.recipe, self.batch_size, settings.precision)
-        self.full_rates = [(group, group["lr"]) for each in self.optimisers for group in each.param_groups]
-        self.uses_autocast = torch.device(settings.device).type == cuda.DEVICE_TYPE and settings.precision == "fast"
-        needs_scaling = self.uses_autocast and cuda.sixteen_bit_type() is torch.float16
+        self.groups = [group for each in self.optimisers for group in each.param_groups]
+        self.full_rates = [group["lr"] for group in self.groups]
+        device = torch.device(settings.device)
+        is_in_sixteen_bits = device.type == cuda.DEVICE_TYPE and settings.precision == "fast"
+        needs_scaling = is_in_sixteen_bits and cuda.sixteen_bit_type() is torch.float16
         self.scaler = torch.amp.GradScaler(cuda.DEVICE_TYPE, enabled=needs_scaling)
         for _, table, key, blank in self.entries() if needs_scaling else ():
             # Fused SGD would make its momentum uninitialised, and keep it so if the scaler skips the first step.
             table[key] = blank.to(settings.device).contiguous()
+        # A graph keeps its memory, so as much again must be free for a batch of another size, or for validation.
+        has_room = 2 * self.batch_size <= settings.images_per_pass
+        self._graphed = None
+        if device.type == "cuda" and has_room and processes.team().size == 1 and not needs_scaling:
+            self._graphed = Graphed(lambda x, labels: self._update(x, labels, len(labels)), self._capturable)
+            self._rates = torch.tensor([self.full_rates] * 2, device=device)  # full and current: a graph reads them
+            for group, rate in zip(self.groups, self._rates[1], strict=True):
+                group["lr"] = rate
 
     @cached_property
     def twins(self) -> Twins | None:
@@ -46,15 +54,13 @@ class Stepper:
 
     @cached_property
     def _quick(self) -> nn.Module:
-        net, settings, team = self.model.net, self.settings, processes.team().size
-        work = summarise(net.architecture, 1).multiply_adds * self.images * settings.recipe.epochs / team
-        quick: nn.Module = accelerate(net, settings.precision)
-        if self.uses_autocast and not self.scaler.is_enabled() and work > _MULTIPLY_ADDS_THAT_REPAY_COMPILING:
-            quick = cuda.Compiled(net, graphs=team == 1 and self.batch_size <= settings.images_per_pass)
-        return quick if team == 1 else _in_every_process(quick)
+        quick = accelerate(self.model.net, self.settings.precision)
+        return quick if processes.team().size == 1 else _in_every_process(quick)
 
     def free_buffers(self) -> None:
         vars(self).pop("_quick", None)
+        if self._graphed:
+            self._graphed.forget()
 
     def step(self, pixels: Tensor, labels: Tensor, whole: int, rate_factor: float) -> Tensor:
         """On this process's share of a batch of `whole` images. Returns the whole batch's summed loss and hits."""
@@ -62,27 +68,45 @@ class Stepper:
             raise PlainnetError(f"A batch of {whole} cannot be shared by {processes.team().size} processes. Use fewer.")
         at_once = min(len(labels), self.settings.images_per_pass)
         with advising_on_memory(f"Resume or train with --images-per-pass below {at_once}, or train a smaller network."):
-            totals = self._find_gradients(pixels, labels, whole)
-            if self.twins:
-                self.twins.share_gradients()
-            for group, rate in self.full_rates:
+            x = self.model.preprocessing.normalise(pixels, in_place=True)
+            if self._graphed:
+                torch.mul(self._rates[0], rate_factor, out=self._rates[1])
+                return self._graphed(x, labels)
+            for group, rate in zip(self.groups, self.full_rates, strict=True):
                 group["lr"] = rate * rate_factor
-            for optimiser in self.optimisers:
-                self.scaler.unscale_(optimiser)  # before any clipping
-                self.scaler.step(optimiser)
-                optimiser.zero_grad()
-            self.scaler.update()
-        return processes.total(totals)
+            return processes.total(self._update(x, labels, whole))
 
-    def _find_gradients(self, pixels: Tensor, labels: Tensor, whole: int) -> Tensor:
+    def _update(self, x: Tensor, labels: Tensor, whole: int) -> Tensor:
+        totals = self._find_gradients(x, labels, whole)
+        if self.twins:
+            self.twins.share_gradients()
+        for optimiser in self.optimisers:
+            self.scaler.unscale_(optimiser)  # before any clipping
+            self.scaler.step(optimiser)
+            optimiser.zero_grad()
+        self.scaler.update()
+        return totals
+
+    @contextmanager
+    def _capturable(self) -> Iterator[None]:
+        """Adam refuses to be recorded without this flag, and warns if it runs unrecorded with it."""
+        for group in self.groups:
+            group["capturable"] = True
+        try:
+            yield
+        finally:
+            for group in self.groups:
+                group["capturable"] = False
+
+    def _find_gradients(self, x: Tensor, labels: Tensor, whole: int) -> Tensor:
         """Of the whole batch's mean loss, in as many passes as memory needs."""
         quick, passes = self._quick, math.ceil(len(labels) / self.settings.images_per_pass)
         totals = torch.zeros(2, device=labels.device)
-        for index, (some, own) in enumerate(zip(pixels.tensor_split(passes), labels.tensor_split(passes), strict=True)):
+        for index, (some, own) in enumerate(zip(x.tensor_split(passes), labels.tensor_split(passes), strict=True)):
             with (
                 quick.no_sync() if isinstance(quick, DistributedDataParallel) and index < passes - 1 else nullcontext()
             ):
-                logits = quick(self.model.preprocessing.normalise(some, in_place=True))
+                logits = quick(some)
                 loss = self.loss(logits, own, self.settings.recipe.label_smoothing)
                 weight = len(own) * processes.team().size / whole  # the processes' gradients are averaged
                 self.scaler.scale(loss * weight).backward()

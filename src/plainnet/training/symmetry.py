@@ -4,9 +4,12 @@ Every filter has a twin that is its mirror image. Mirroring the input then only 
 channels, which the head weighs equally. So each step learns from both sides of its images at the cost of one.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
+from plainnet.engine.cuda.graphs import side_by_side
 from plainnet.nets.architectures import Architecture, Pool
 from plainnet.nets.builder import Network
 
@@ -43,14 +46,14 @@ class Twins:
             if tensor.ndim > 1 and tensor is not first:
                 columns = columns[twins[: len(columns)]]
             self._places[tensor] = rows, (columns.flip(-1) if tensor.ndim == 4 else columns).flatten()
-        # Fresh memory would cost more than the work. They are two tensors, as MPS ignores the offset of an `out`.
-        self._spares = [first.new_empty(max(map(Tensor.numel, weights))) for _ in range(2)]
+        self._device = first.device
+        self._spares = [first.new_empty(max(map(Tensor.numel, weights))) for _ in range(2 * first.is_cpu)]
 
     def share_gradients(self) -> None:
         """Leave each gradient as that of the batch together with its mirror image."""
-        for tensor, places in self._places.items():
-            if tensor.grad is not None:
-                self._average(tensor.grad, *places)
+        gradients = [(tensor.grad, places) for tensor, places in self._places.items() if tensor.grad is not None]
+        tasks = (partial(self._average, gradient, *places) for gradient, places in gradients)
+        side_by_side(tasks, self._device)
 
     def tie(self) -> None:
         """Make twins exactly equal. Rounding parts their weights a little, and batches their running statistics."""
@@ -59,7 +62,11 @@ class Twins:
 
     @torch.no_grad()
     def _average(self, tensor: Tensor, rows: Tensor, columns: Tensor) -> None:
-        swapped, mirrored = (spare[: tensor.numel()].view(len(tensor), -1) for spare in self._spares)
-        torch.index_select(tensor.flatten(1) if tensor.ndim > 1 else tensor[:, None], 0, rows, out=swapped)
-        torch.index_select(swapped, 1, columns, out=mirrored)
+        matrix = tensor.flatten(1) if tensor.ndim > 1 else tensor[:, None]
+        if tensor.is_cpu:  # where fresh memory would cost more than the work
+            swapped, mirrored = (spare[: tensor.numel()].view(matrix.shape) for spare in self._spares)
+            torch.index_select(matrix, 0, rows, out=swapped)
+            torch.index_select(swapped, 1, columns, out=mirrored)
+        else:
+            mirrored = matrix[rows[:, None], columns]
         tensor.add_(mirrored.view(tensor.shape)).mul_(0.5)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from plainnet.engine.cpu import pointwise
 from plainnet.engine.cpu.convolution import convolve, filter_gradient
@@ -14,7 +13,7 @@ from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.cpu.packing import as_maps, as_planes
 from plainnet.engine.cpu.pointwise_kernels import Epilogue
 from plainnet.engine.cpu.ties import may_be_quantised
-from plainnet.engine.patterns import is_plain
+from plainnet.engine.gradients import gradients_by_pytorch, needs_pytorch
 from plainnet.engine.steps import Block, uses_batch_statistics
 
 
@@ -27,8 +26,7 @@ class Statistics(NamedTuple):
 
 
 def run_block(x: Tensor, block: Block, resources: Resources) -> Tensor:
-    gain, shift = (None, None) if block.norm is None else (block.norm.weight, block.norm.bias)
-    inputs = (x, block.weight, block.bias, gain, shift)
+    inputs = (x, *block.parameters())
     tracked = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
     if tracked or uses_batch_statistics(block.norm):
         return _TrackedBlock.apply(*inputs, block, resources)
@@ -85,7 +83,7 @@ def _batch_statistics(z: Tensor, block: Block, norm: nn.BatchNorm2d, workspace: 
 
 @np.errstate(all="ignore")
 def _epilogue(block: Block, statistics: Statistics) -> Epilogue:
-    gain, shift = (None, None) if block.norm is None else (block.norm.weight, block.norm.bias)
+    _, _, gain, shift = block.parameters()
     centre = statistics.mean - _values(block.bias, 0.0, block)
     scale = statistics.inverse_deviation * _values(gain, 1.0, block)
     rows = pointwise.per_channel(centre, scale, _values(shift, 0.0, block))
@@ -117,7 +115,7 @@ class _TrackedBlock(torch.autograd.Function):
     @np.errstate(all="ignore")
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         z, *inputs = ctx.saved_tensors
-        if torch.is_grad_enabled() or not is_plain(dy):
+        if needs_pytorch(dy):
             return *_gradients_by_pytorch(ctx, inputs, dy), None, None
         x, weight = inputs[:2]
         block, epilogue, statistics, workspace = ctx.block, ctx.epilogue, ctx.statistics, ctx.resources.workspace
@@ -150,20 +148,11 @@ class _TrackedBlock(torch.autograd.Function):
 
 
 def _gradients_by_pytorch(ctx: Any, inputs: list[Any], dy: Tensor) -> list[Tensor | None]:
-    """Repeat the block in PyTorch's operations, for second derivatives and batched gradients."""
-    block, statistics, create_graph = ctx.block, ctx.statistics, torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        # Aliases, so that a weight which two blocks share gets only this block's part here.
-        inputs = [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-        x, weight, bias, gain, shift = inputs
-        y = F.conv2d(as_planes(x, weight.shape[1] * block.groups), weight, bias, 1, block.padding, 1, block.groups)
-        if block.norm is not None:
-            stored = (statistics.mean, statistics.inverse_deviation**-2 - block.norm.eps)
-            mean, variance = (None if statistics.from_batch else torch.from_numpy(row).float() for row in stored)
-            y = F.batch_norm(y, mean, variance, gain, shift, training=statistics.from_batch, eps=block.norm.eps)
-        y = y if block.relu is None else y.relu()
-        y = as_maps(F.max_pool2d(y, 2) if block.pool else y)
-    needed = ctx.needs_input_grad[:5]
-    wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
-    gradients = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))
-    return [next(gradients) if need else None for need in needed]
+    mean, inverse_deviation, from_batch = ctx.statistics
+    stored = None if from_batch else (torch.from_numpy(mean), torch.from_numpy(inverse_deviation))
+
+    def repeat(x: Tensor, weight: Tensor, *vectors: Tensor | None) -> Tensor:
+        planes = as_planes(x, weight.shape[1] * ctx.block.groups)
+        return as_maps(ctx.block.in_pytorch(planes, weight, *vectors, stored))
+
+    return gradients_by_pytorch(ctx, repeat, inputs, dy)

@@ -12,7 +12,7 @@ from plainnet.engine.cpu.memory import Resources
 from plainnet.engine.cpu.pointwise import maps
 from plainnet.engine.cpu.target import LANES
 from plainnet.engine.cpu.ties import may_be_quantised
-from plainnet.engine.patterns import is_plain
+from plainnet.engine.gradients import gradients_by_pytorch, needs_pytorch
 from plainnet.engine.steps import MaxPool, ResponseNorm
 
 
@@ -46,12 +46,13 @@ class Neighbourhood(torch.autograd.Function):
         return launch(x, None, step, resources)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None, None, None]:
         (x,) = ctx.saved_tensors
         launch, step, resources = ctx.arguments
-        create_graph = torch.is_grad_enabled()
-        if is_plain(dy) and not create_graph:
+        if not needs_pytorch(dy):
             return launch(x, dy.contiguous(), step, resources), None, None, None
-        with torch.enable_grad():  # for second derivatives and batched gradients
-            y = step.in_pytorch(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-            return torch.autograd.grad(y, x, dy, create_graph=create_graph)[0], None, None, None
+
+        def repeat(maps: Tensor) -> Tensor:
+            return step.in_pytorch(maps.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+        return gradients_by_pytorch(ctx, repeat, [x], dy)[0], None, None, None

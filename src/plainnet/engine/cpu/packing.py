@@ -1,6 +1,5 @@
 """Between PyTorch's (images, channels, height, width) and the kernels' (images, height, width, padded channels)."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -82,16 +81,6 @@ def _fold(x: Tensor, stride: int, padding: int, target: Tensor, workspace: Works
     job = FoldJob(x, tuple(x.shape), x.stride(), stride, padding, pointwise.maps(target))  # type: ignore[arg-type]
     threads.run(fold_rows, job, len(x) * ceil_divide(target.shape[1], _ROWS_PER_TASK), workspace)
     return target
-
-
-def folded(block: Block) -> Block:
-    """The 3x3 block that does on folded maps what a strided one does."""
-    if block.stride == 1:
-        return block
-    spare = 3 * block.stride - block.weight.shape[2]
-    return replace(
-        block, weight=F.pixel_unshuffle(F.pad(block.weight, (0, spare, 0, spare)), block.stride), padding=0, stride=1
-    )
 
 
 class Fold(torch.autograd.Function):
