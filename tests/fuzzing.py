@@ -91,7 +91,9 @@ def valid_files(root):
         data.append(place)
     samples.untrained_model("vgg11_cifar", width=0.03).save(model := root / "model.safetensors")
     torch.save(samples.hollow_state("vgg11_cifar"), checkpoint := root / "checkpoint.pth")
+    torch.save(samples.hollow_state("vgg11_cifar"), legacy := root / "legacy.pth", _use_new_zipfile_serialization=False)
     return [
+        (legacy, plainnet.load, damage_bytes),
         *((path, read_dataset, damage_bytes) for path in (*data, root / "table.csv")),
         *((model, use_model, damage) for damage in (damage_bytes, damage_metadata, damage_metadata)),
         *((checkpoint, plainnet.load, damage) for damage in (damage_bytes, damage_tensors)),

@@ -22,6 +22,7 @@ from plainnet.nets.options import Options
 
 COLOURS = ("red", "green", "blue")
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 needs_real_data = pytest.mark.skipif(not REAL_DATA.exists(), reason="the real data sets are not beside the checkout")
 
 
@@ -99,6 +100,14 @@ def untrained_model(name, classes=COLOURS, **options):
     return plainnet.Model(
         net=net, architecture=name, options=Options(**options), classes=list(classes), preprocessing=preprocessing
     )
+
+
+def lpips_parts(net, folder):
+    """An untrained backbone, and a file of random linear layers that is laid out as the authors' is."""
+    name, channels = {"vgg": ("vgg16", (64, 128, 256, 512, 512)), "alex": ("alexnet", (64, 192, 384, 256, 256))}[net]
+    layers = {f"lin{index}.model.1.weight": torch.rand(1, count, 1, 1) for index, count in enumerate(channels)}
+    torch.save(layers, file := folder / f"{net}.pth")
+    return untrained_model(name, width=1, dense=(1,)), file
 
 
 def hollow_state(name, **options):

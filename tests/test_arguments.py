@@ -13,7 +13,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
-from samples import make_images, snapshot, untrained_model, write_idx
+from samples import lpips_parts, make_images, snapshot, untrained_model, write_idx
 
 import plainnet
 from plainnet import PlainnetError
@@ -25,10 +25,13 @@ ALSO_WRONG = {int: ["3", 2.5, [3], True], float: ["0.5", [0.5]], str: [3, ["a"]]
 
 
 @pytest.fixture
-def calls(trained, photos):
+def calls(trained, photos, tmp_path_factory):
     """Each public callable, with arguments that are right."""
     photo, batch = photos / "red" / "000.png", torch.rand(1, 3, 32, 32)
+    backbone, linear_layers = lpips_parts("alex", tmp_path_factory.mktemp("lpips"))
     return {
+        plainnet.LPIPS: {"net": "alex", "weights": linear_layers, "backbone": backbone},
+        plainnet.LPIPS("alex", linear_layers, backbone=backbone).forward: {"images": batch, "targets": batch},
         plainnet.accelerate: {"module": trained.net},
         plainnet.build: {"name": "vgg11_cifar"},
         plainnet.compare: {"data": photos, "setting": "width", "values": [0.125, 0.25]},
@@ -63,7 +66,7 @@ def test_a_wrong_type_anywhere_is_a_plainnet_error(calls, tmp_path):
             hints |= {"epochs": int, "device": str, "threads": int, "validation": float}
         for name, hint in hints.items():
             near_misses = [v for kind, values in ALSO_WRONG.items() if hint in (kind, kind | None) for v in values]
-            for value in WRONG + near_misses + [None] * (name in right):
+            for value in WRONG + near_misses + [None] * (name in right and name not in ("weights", "backbone")):
                 with pytest.raises(PlainnetError):
                     outcome = call(**right | {name: value})
                     list(outcome) if inspect.isgenerator(outcome) else None
@@ -108,6 +111,13 @@ def write_float_idx(path):
     (path / "train-images-idx3-ubyte").write_bytes(struct.pack(">4I", 0xD03, 3, 2, 2) + bytes(48))
 
 
+def write_torchscript(path):
+    """The records by which PyTorch knows one. Its latest releases can no longer write them."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in {"data.pkl": pickle.dumps({}), "constants.pkl": pickle.dumps(()), "version": "3"}.items():
+            archive.writestr(f"script/{name}", content)
+
+
 OTHER_DATA = {
     "data.7z": (lambda path: path.write_bytes(b"7z\xbc\xaf\x27\x1c" + bytes(range(250)) * 9), "not a zip or tar"),
     "rar.zip": (lambda path: path.write_bytes(b"Rar!\x1a\x07\x01\0" + bytes(range(250)) * 9), "not a zip or tar"),
@@ -126,12 +136,11 @@ OTHER_MODELS = {
     "net.h5": (lambda path: path.write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(999)), "not a model file"),
     "net.npz": (lambda path: np.savez(path, weight=np.zeros(3)), "not a model file"),
     "net.pkl": (lambda path: path.write_bytes(pickle.dumps({"weight": [1.0]})), "not a model file"),
-    "script.pt": (lambda path: torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save(str(path)), "TorchScript"),
+    "script.pt": (write_torchscript, "TorchScript"),
     "protocol.pt": (lambda path: torch.save({"weight": torch.ones(1)}, path, pickle_protocol=4), "pickled in a way"),
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("name", OTHER_DATA | OTHER_MODELS)
 def test_a_whole_file_of_another_kind_is_not_called_damaged(name):
     write, cause = (OTHER_DATA | OTHER_MODELS)[name]

@@ -22,7 +22,7 @@ def test_examples_run_and_links_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists()
         titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE) if heading else [""]
-        assert heading in [title.lower().replace("`", "").replace(" ", "-") for title in titles]
+        assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
 @pytest.mark.parametrize("pages", ["../README export", "cifar", "own-images", "features"])

@@ -103,5 +103,5 @@ def test_windows_expands_wildcards_and_nothing_else(command, trained, photos):
     for name in ("a[1].png", "a1.png", "%OS%.png"):
         shutil.copy(photos / "red" / "000.png", name)
     for given, meant in (("a[1].png", ["a[1].png"]), ("%OS%.png", ["%OS%.png"]), ("a*.png", ["a1.png", "a[1].png"])):
-        _, printed, _ = command("predict", trained.folder, given, "--json")
+        _, printed, _ = command("predict", trained.run, given, "--json")
         assert [json.loads(line)["path"] for line in printed.splitlines()] == meant

@@ -77,7 +77,8 @@ def test_without_room_images_are_decoded_on_demand(shelf, monkeypatch, capsys):
 def test_a_cache_that_is_deleted_during_a_run_does_no_harm(shelf):
     kept = shelf.check()
     before = list(kept)
-    shutil.rmtree(shelf.folder)
+    shutil.rmtree(shelf.folder, ignore_errors=True)  # Windows will not delete the lock
+    assert not any(file.path.exists() for file in kept.files)
     assert all(map(np.array_equal, kept, before))
 
 

@@ -12,6 +12,7 @@ import torch
 from float64_reference import randomise_norms, relative_error
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from samples import needs_torchscript
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, parametrize, prune
@@ -336,7 +337,7 @@ def test_a_snapshot_never_mixes_old_weights_with_new(edit, copied):
     [
         lambda module, x: torch.func.jacrev(module)(x),
         lambda module, x: torch.compile(module, backend="aot_eager", fullgraph=True)(x),
-        lambda module, x: torch.jit.trace(module, x)(x),
+        pytest.param(lambda module, x: torch.jit.trace(module, x)(x), marks=needs_torchscript),
         lambda module, x: module.double()(x.double()),
     ],
 )
@@ -423,6 +424,7 @@ def test_second_derivatives(net, x, training):
     assert_close(penalty_gradient(accelerate(net.train(training))), penalty_gradient(net))
 
 
+@pytest.mark.filterwarnings("ignore:Guards may run slower")  # torch.compile, on Python 3.13.0
 @pytest.mark.parametrize(
     "use",
     [

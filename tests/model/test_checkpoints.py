@@ -1,13 +1,19 @@
 """Other tools' files, rebuilt from their published layouts."""
 
+import os
+from collections import Counter
+
 import pytest
 import safetensors.torch
 import torch
 from float64_reference import randomise_norms
+from hypothesis import given
+from hypothesis import strategies as st
 from samples import hollow_state
 
 import plainnet
 from plainnet import PlainnetError
+from plainnet.model.checkpoints import read_pytorch_file
 from plainnet.nets.architectures import ARCHITECTURES
 
 
@@ -104,3 +110,32 @@ def test_the_user_can_state_classes_and_preprocessing(tmp_path, photos):
     assert plainnet.load("theirs.pth", mean=[0.5] * 3, std=[2] * 3).preprocessing.std == (2, 2, 2)
     with pytest.raises(PlainnetError, match="has 3 classes"):
         plainnet.load("theirs.pth", classes=["one", "two"])
+
+
+@given(
+    st.lists(st.integers(0, 4), max_size=3),
+    st.sampled_from([torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.bool]),
+    st.sampled_from([2, 4]),
+)
+def test_the_format_before_pytorch_1_6_is_read_value_for_value(tmp_path_factory, shape, dtype, protocol):
+    whole = (9 * torch.randn(3, 2, *shape)).to(dtype)
+    state = {"whole": whole, "part": whole[1:].transpose(0, -1), "weight": torch.nn.Parameter(torch.randn(2))}
+    extras = {"milestones": Counter([3]), "seen": {1}, "device": torch.device("cpu"), "type": dtype, "id": b"\xff"}
+    path = tmp_path_factory.getbasetemp() / "legacy.pth"
+    torch.save({"net": state, **extras}, path, pickle_protocol=protocol, _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(read_pytorch_file(path), state, rtol=0, atol=0)
+
+
+def test_that_format_runs_no_code_either(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"weight": Trap()}, path := tmp_path / "trap.pth", _use_new_zipfile_serialization=False)
+    with pytest.raises(plainnet.PlainnetError, match=r"would have to run code \(\w+\.mkdir\)"):
+        plainnet.load(path)
+    assert not (tmp_path / "ran").exists()
+    torch.save({"weight": torch.ones(9)}, path, _use_new_zipfile_serialization=False)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(plainnet.PlainnetError, match="cut off"):
+        plainnet.load(path)

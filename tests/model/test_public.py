@@ -8,6 +8,7 @@ import shutil
 import huggingface_hub
 import pytest
 import torch
+from huggingface_hub import file_download
 from loopback import COMMIT, serving
 from samples import REAL_DATA, hollow_state, link, needs_real_data
 
@@ -45,6 +46,9 @@ def host(tmp_path, monkeypatch):
         }
         for name, value in settings.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value, raising=False)
+        # Early releases of the hub copy this one as they are imported.
+        template = "HUGGINGFACE_CO_URL_TEMPLATE"
+        monkeypatch.setattr(file_download, template, settings[template], raising=False)
         yield publish
 
 

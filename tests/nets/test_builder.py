@@ -1,5 +1,6 @@
 import pytest
 import torch
+from samples import needs_torchscript
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -121,10 +122,11 @@ def test_any_size_works_and_an_impossible_one_is_refused_with_the_minimum(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_a_network_is_a_plain_module_to_pytorchs_tools():
+@pytest.mark.parametrize("tool", ["fx", pytest.param("script", marks=needs_torchscript)])
+def test_a_network_is_a_plain_module_to_pytorchs_tools(tool):
     net, x = plainnet.build("alexnet_cifar").eval(), torch.randn(2, 3, 32, 32)
-    for converted in (torch.fx.symbolic_trace(net), torch.jit.script(net)):
-        torch.testing.assert_close(converted(x), net(x))
+    converted = torch.fx.symbolic_trace(net) if tool == "fx" else torch.jit.script(net)
+    torch.testing.assert_close(converted(x), net(x))
 
 
 def test_a_deep_plain_network_starts_with_a_signal():

@@ -12,7 +12,7 @@ from plainnet.analysis.perceptual import check_images
 from plainnet.arguments import type_checked
 from plainnet.cache import cache_folder
 from plainnet.data.known import LPIPS_WEIGHTS
-from plainnet.engine import accelerate, cuda
+from plainnet.engine import PRECISIONS, accelerate, cuda
 from plainnet.engine.distance import unit_distance
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.files import user_path
@@ -55,10 +55,10 @@ class LPIPS(nn.Module):
     ) -> None:
         super().__init__()
         check_choice("LPIPS net", net, _BACKBONES)
-        black, white = value_range
-        if not -math.inf < black < white < math.inf:
+        check_choice("precision", precision, PRECISIONS)
+        if len(value_range) != 2 or not -math.inf < value_range[0] < value_range[1] < math.inf:
             raise PlainnetError(f"value_range must be black and then a larger white, not {value_range}.")
-        self.value_range = value_range
+        self.value_range = black, white = value_range
         self.channels = _CHANNELS[net]
         linear = _read_linear_layers(_fetch(net) if weights is None else user_path(weights), net)
 

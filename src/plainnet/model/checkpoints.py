@@ -11,13 +11,12 @@ from torch import Tensor
 
 from plainnet.errors import PlainnetError
 from plainnet.model.file import first_mismatch
+from plainnet.model.legacy_format import MAGIC, read_legacy_file
 from plainnet.nets.architectures import ARCHITECTURES, LARGEST_SMALL_INPUT, find_architecture
 from plainnet.nets.builder import Network, build
 from plainnet.nets.options import Options
 
-_SAVED_BY_PYTORCH = re.compile(
-    rb"PK\x03\x04.{26}[^/]*/data\.pkl|\x80.(\x95.{8})?\x8a\x0al\xfc\x9c", re.DOTALL
-)  # now, and before 1.6
+_SAVED_BY_PYTORCH = re.compile(rb"PK\x03\x04.{26}[^/]*/data\.pkl|" + MAGIC.pattern, re.DOTALL)
 _SHORTEST_TOLD = 16  # bytes
 _WRAPPERS = ("state_dict", "net", "model", "model_state_dict")
 _TIMM_HEAD = {"pre_logits.fc1": "classifier.0", "pre_logits.fc2": "classifier.3", "head.fc": "classifier.6"}
@@ -36,7 +35,8 @@ class Recognised(NamedTuple):
 def read_pytorch_file(path: Path) -> dict[str, Tensor]:
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # they only precede the real error
-            content = torch.load(file, map_location="cpu", weights_only=True)
+            is_legacy = MAGIC.match(file.peek())
+            content = read_legacy_file(file) if is_legacy else torch.load(file, map_location="cpu", weights_only=True)
     except (PermissionError, MemoryError):
         raise
     except Exception as error:  # a damaged pickle can raise any type
