@@ -25,7 +25,7 @@ def without_tf32():
 
 def by_the_paper(backbone, file, a, b):
     """Its equation 1, on the last ReLU before each pool of VGG, or on every ReLU of AlexNet."""
-    layers = backbone.net.features.double()
+    layers = backbone.net.features[:-1].double()
     weights = iter(torch.load(file).values())
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
     x = (torch.cat([a, b]).double() - mean) / std
