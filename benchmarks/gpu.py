@@ -25,6 +25,7 @@ from whole_process import timed_training
 
 import plainnet
 from plainnet.data.preprocessing import Preprocessing
+from plainnet.model.checkpoints import read_pytorch_file
 from plainnet.nets.architectures import find_architecture
 from plainnet.nets.summary import summarise
 from plainnet.runtime import computing, send
@@ -164,12 +165,13 @@ def metric_pair(precision: str) -> tuple[Callable, Callable]:
     """Theirs and ours, on the same untrained VGG16: the time does not depend on the weights."""
     import lpips as package
 
-    theirs = package.LPIPS(net="vgg", pnet_rand=True, verbose=False).cuda().requires_grad_(False)
+    theirs = package.LPIPS(net="vgg", pnet_rand=True, pretrained=False, verbose=False).cuda().requires_grad_(False)
     net = plainnet.build("vgg16", 2, dense=(1,)).cuda()
     net.features.load_state_dict({key.partition(".")[2]: value for key, value in theirs.net.state_dict().items()})
     preprocessing = Preprocessing(size=224)
     backbone = plainnet.Model(net=net, architecture="vgg16", classes=["a", "b"], preprocessing=preprocessing)
     weights = Path(package.__file__).parent / "weights" / "v0.1" / "vgg.pth"
+    theirs.load_state_dict(read_pytorch_file(weights), strict=False)
 
     def with_autocast(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         with torch.autocast("cuda", torch.bfloat16, enabled=precision == "fast"):

@@ -33,7 +33,7 @@ def pytorch(name: str, precision: str, cell: Cell, folder: Path) -> Step:
     if cell.task == "lpips":
         import lpips
 
-        net = lpips.LPIPS(net="vgg", pnet_rand=True)
+        net = lpips.LPIPS(net="vgg", pnet_rand=True, pretrained=False)
         x, target = torch.rand(2, cell.batch, 3, 256, 256) * 2 - 1
     elif cell.task == "training":
         net = plainnet.build(cell.network)

@@ -63,7 +63,8 @@ def test_it_agrees_with_the_authors_package_on_their_linear_layers(net, tmp_path
     backbone, _ = lpips_parts(net, tmp_path)
     file = Path(package.__file__).parent / "weights" / "v0.1" / f"{net}.pth"
     assert lpips.LPIPS_WEIGHTS.files[file.name] == f"sha256:{hashlib.sha256(file.read_bytes()).hexdigest()}"
-    theirs = package.LPIPS(net=net, pnet_rand=True)
+    theirs = package.LPIPS(net=net, pnet_rand=True, pretrained=False)  # it cannot open its own file on PyTorch 2.16
+    theirs.load_state_dict(torch.load(file, "cpu", weights_only=False), strict=False)
     for target, source in zip(theirs.net.parameters(), backbone.net.features.parameters(), strict=True):
         target.data.copy_(source)
     a, b = torch.rand(2, 3, 3, 71, 50)

@@ -424,7 +424,7 @@ def test_second_derivatives(net, x, training):
     assert_close(penalty_gradient(accelerate(net.train(training))), penalty_gradient(net))
 
 
-@pytest.mark.filterwarnings("ignore:Guards may run slower")  # torch.compile, on Python 3.13.0
+@pytest.mark.filterwarnings("ignore:Guards may run slower")
 @pytest.mark.parametrize(
     "use",
     [

@@ -18,8 +18,8 @@ MAKERS = {
     "torchvision resnext50": lambda library: library.models.resnext50_32x4d(),
     "timm vgg11": lambda library: library.create_model("vgg11"),
     "timm resnet18": lambda library: library.create_model("resnet18"),
-    "lpips vgg": lambda library: library.LPIPS(net="vgg", pnet_rand=True),
-    "lpips alex": lambda library: library.LPIPS(net="alex", pnet_rand=True),
+    "lpips vgg": lambda library: library.LPIPS(net="vgg", pnet_rand=True, pretrained=False),
+    "lpips alex": lambda library: library.LPIPS(net="alex", pnet_rand=True, pretrained=False),
 }
 
 

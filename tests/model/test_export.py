@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -17,6 +15,9 @@ from torch import nn
 
 import plainnet
 from plainnet.nets.architectures import ARCHITECTURES
+
+onnx = pytest.importorskip("onnx", reason="ONNX is not installed")
+onnxruntime = pytest.importorskip("onnxruntime", reason="ONNX Runtime is not installed")
 
 
 def small(name, **options):
