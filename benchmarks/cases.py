@@ -38,7 +38,8 @@ def inputs(description: str, sizes: list[int]) -> Iterator[Inputs]:
     by_class = [sorted(folder.glob("*.jpg")) for folder in sorted(options.folder.iterdir()) if folder.is_dir()]
     wnids = ("n11939491", "n12057211", "n12620546", "n11879895", "n12144580")  # plants
     with tempfile.TemporaryDirectory() as name:
-        scratch, photo = Path(name), by_class[0][0]
+        scratch = Path(name)
+        photo = by_class[0][0]
         for size in options.sizes:
             for wnid, photos in zip(wnids, by_class, strict=False):
                 (folder := scratch / str(size) / wnid).mkdir(parents=True)

@@ -27,8 +27,10 @@ PUBLISHED = {"92.64%: this network after 350 epochs": 92.64, "94.16%: with a lar
 def stock_epoch() -> float:
     """Seconds for 50,000 images of vgg16_cifar in PyTorch: float32, channels last, SGD, batch 128."""
     net = plainnet.build("vgg16_cifar").to(memory_format=torch.channels_last)
-    optimiser, seconds = torch.optim.SGD(net.parameters(), 0.01, 0.9, weight_decay=5e-4), []
-    x, labels = torch.randn(128, 32, 32, 3).permute(0, 3, 1, 2), torch.randint(10, (128,))
+    optimiser = torch.optim.SGD(net.parameters(), 0.01, 0.9, weight_decay=5e-4)
+    seconds = []
+    x = torch.randn(128, 32, 32, 3).permute(0, 3, 1, 2)
+    labels = torch.randint(10, (128,))
     for _ in range(7):
         started = time.perf_counter()
         torch.nn.functional.cross_entropy(net(x), labels).backward()

@@ -18,7 +18,9 @@ from unittest.mock import patch
 from cases import Inputs, inputs, print_headings, print_row
 from whole_process import seconds_and_megabytes
 
-EPOCHS, TURNS, LONGEST_REPEATED = 3, 3, 15  # the last in seconds
+EPOCHS = 3
+TURNS = 3
+LONGEST_REPEATED = 15  # seconds
 PLAINNET = (sys.executable, "-m", "plainnet")
 
 

@@ -19,12 +19,15 @@ from PIL import Image, ImageOps
 
 import plainnet
 
-LATER_CALLS, LONGEST_REPEATED = 5, 3  # the last in seconds
+LATER_CALLS = 5
+LONGEST_REPEATED = 3  # seconds
 Call = Callable[[], object]
 
 
 def cases(given: Inputs) -> Iterator[tuple[str, Call, Call]]:
-    model, net, out = plainnet.load("vgg16"), usual.load(given.weights), given.scratch / "out"
+    model = plainnet.load("vgg16")
+    net = usual.load(given.weights)
+    out = given.scratch / "out"
     yield "build", partial(plainnet.build, "vgg16"), torchvision.models.vgg16
     yield "load", partial(plainnet.load, "vgg16"), partial(usual.load, given.weights)
     yield "load, a checkpoint", partial(plainnet.load, given.weights), partial(usual.load, given.weights)
@@ -37,7 +40,8 @@ def cases(given: Inputs) -> Iterator[tuple[str, Call, Call]]:
         yield f"features, {size}", partial(model.features, path, "relu5_3"), partial(usual.features, net, path)
     for size, path in folders.items():
         yield f"evaluate, {size}", partial(plainnet.evaluate, model, path), partial(usual.evaluate, net, path)
-    picture, graph = out.with_suffix(".png"), out.with_suffix(".onnx")
+    picture = out.with_suffix(".png")
+    graph = out.with_suffix(".onnx")
     yield (
         "explain",
         lambda: plainnet.explain(model, given.photo).save(picture),

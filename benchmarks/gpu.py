@@ -6,7 +6,6 @@ The peers need torchvision and lpips.
 """
 
 import argparse
-import inspect
 import itertools
 import os
 import statistics
@@ -25,13 +24,18 @@ from whole_process import timed_training
 
 import plainnet
 from plainnet.data.preprocessing import Preprocessing
+from plainnet.data.sources import read_dataset
 from plainnet.model.checkpoints import read_pytorch_file
 from plainnet.nets.architectures import find_architecture
+from plainnet.nets.layers import unroll
 from plainnet.nets.summary import summarise
-from plainnet.runtime import computing, send
-from plainnet.training.loop import Trainer
-from plainnet.training.run import make_plan, make_request
-from plainnet.training.run_data import decode
+from plainnet.options import Runtime
+from plainnet.runtime import computing
+from plainnet.training.config import Config
+from plainnet.training.interruptions import Interruptions
+from plainnet.training.run_folder import RunFolder
+from plainnet.training.setup import set_up
+from plainnet.training.train import Trainer, resolved
 
 BATCH = 256
 WARM_UP = 16
@@ -109,28 +113,26 @@ def pytorch_steps(net: Callable, parameters: Iterable, batches: Iterable, layout
         yield len(labels)
 
 
-def paper_trainer(tree: Path, name: str) -> Trainer:
-    request = inspect.signature(plainnet.train).bind(tree, arch=name, recipe="paper", batch_size=BATCH)
-    request.apply_defaults()
-    plan = make_plan(make_request(request.arguments))
-    data = decode(plan.dataset, plan.splits, plan.settings, str(tree))
-    preprocessing = plan.settings.preprocessing.fitted_to([data.train.pixels[0]])
-    settings = replace(plan.settings, preprocessing=preprocessing)
-    return Trainer(settings, list(plan.dataset.classes), data.train, data.validation)
+def make_trainer(data: Path, **options: object) -> Trainer:
+    setup = set_up(resolved(Config(**options), explain=False), str(data), read_dataset(str(data)), None, None)
+    images = setup.load_images(str(data))
+    preprocessing = setup.settings.preprocessing.fitted_to([images["train"][0]])
+    setup = replace(setup, settings=replace(setup.settings, preprocessing=preprocessing))
+    return Trainer(setup, images, RunFolder(data / "never written"), Interruptions())
 
 
 def our_steps(trainer: Trainer) -> Iterator[int]:
     for epoch in itertools.count():
-        for pixels, rows, whole in trainer.batches.epoch(epoch):
-            trainer.stepper.step(pixels, send(trainer.train.labels[rows], trainer.device), whole, 0.01)
-            yield whole
+        for batch in trainer.batches.epoch(epoch):
+            trainer.step(batch, 0.01)
+            yield batch.whole
 
 
 def peers(name: str, classes: int, tree: Path) -> Iterator[tuple[str, list[float]]]:
     net = plainnet.build(name, classes).cuda()
     for relu in net.layers(torch.nn.ReLU).values():
         relu.inplace = True  # as in torchvision
-    size = net.architecture.size
+    size = find_architecture(name).size
     loader = usual_loader(tree / "train", BATCH, size, images=BATCH * (WARM_UP + TURNS * STEPS_IN_A_TURN + 32))
     yield "usual script", turns(pytorch_steps(net, net.parameters(), loader, torch.contiguous_format))
 
@@ -149,12 +151,13 @@ def throughput(options: argparse.Namespace, scratch: Path) -> None:
     classes = 100
     tree = make_tree(scratch / "photos", 6922, classes)  # 26 whole batches to train on
     for name in options.nets:
-        with computing("fast", None):
-            rates = {"plainnet": turns(our_steps(paper_trainer(tree, name)))}
+        with computing(Runtime(precision="fast")):
+            rates = {"plainnet": turns(our_steps(make_trainer(tree, arch=name, recipe="paper", batch_size=BATCH)))}
             torch.cuda.empty_cache()
             rates |= peers(name, classes, tree)
             torch.cuda.empty_cache()
-        work = 6 * summarise(find_architecture(name), classes).multiply_adds
+        table = find_architecture(name)
+        work = 6 * summarise(unroll(table, classes), table.size).multiply_adds
         for who, own in rates.items():
             share = statistics.median(own) * work / peak
             speed = statistics.median(rates["plainnet"]) / statistics.median(own)
@@ -169,7 +172,7 @@ def metric_pair(precision: str) -> tuple[Callable, Callable]:
     net = plainnet.build("vgg16", 2, dense=(1,)).cuda()
     net.features.load_state_dict({key.partition(".")[2]: value for key, value in theirs.net.state_dict().items()})
     preprocessing = Preprocessing(size=224)
-    backbone = plainnet.Model(net=net, architecture="vgg16", classes=["a", "b"], preprocessing=preprocessing)
+    backbone = plainnet.Model(net=net, classes=["a", "b"], preprocessing=preprocessing)
     weights = Path(package.__file__).parent / "weights" / "v0.1" / "vgg.pth"
     theirs.load_state_dict(read_pytorch_file(weights), strict=False)
 

@@ -19,9 +19,8 @@ from whole_process import seconds_and_megabytes
 
 from plainnet.data.batches import Batches
 from plainnet.data.sources import read_dataset
-from plainnet.runtime import choose_threads
-from plainnet.training.folder import RunFolder
-from plainnet.training.run_data import decode
+from plainnet.training.run_folder import RunFolder
+from plainnet.training.setup import Setup
 
 BATCH = 128
 
@@ -41,7 +40,7 @@ def main() -> None:
     tree = make_tree(options.folder / "photos", options.files, min(1000, options.files // 26))
 
     started = time.perf_counter()
-    dataset = read_dataset(tree, choose_threads(None))
+    dataset = read_dataset(str(tree.resolve()))
     print(f"Checking {options.files:,} files of {gigabytes(tree):.1f} GB: {time.perf_counter() - started:.0f} s")
     with tempfile.TemporaryDirectory() as scratch:
         # A narrow network, since its own memory and time do not depend on the number of images.
@@ -50,8 +49,10 @@ def main() -> None:
         seconds, peak = seconds_and_megabytes(
             sys.executable, "-m", "plainnet", "train", tree, "--out", run.path, *flags.split()
         )
-        epoch, settings = run.read_history()[0].seconds, run.read_settings()
-        pixels = decode(dataset, run.read_splits(len(dataset.images)), settings).train.pixels
+        epoch = run.read_history()[0].seconds
+        settings = run.read_settings()
+        splits = run.read_splits().checked(len(dataset.images), run.splits_file)
+        pixels = Setup(settings, dataset, splits, None).load_images(settings.data)["train"]
     print(f"Training: {seconds:.0f} s, of which the epoch took {epoch:.0f} s. Peak memory: {peak:,.0f} MB")
     written = [file.stat().st_mtime for file in cache.glob("stores/*/*") if not file.suffix]
     rate = len(pixels) * (1 - 1 / len(written)) / (max(written) - min(written))

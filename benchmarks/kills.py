@@ -29,11 +29,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=20)
     options, flags = parser.parse_known_args()
-    moments, same = random.Random(0), 0
+    moments = random.Random(0)
+    same = 0
     with tempfile.TemporaryDirectory() as scratch:
-        job, started = start(whole := Path(scratch, "whole"), flags or SMALL_RUN), time.time()
+        job = start(whole := Path(scratch, "whole"), flags or SMALL_RUN)
+        started = time.time()
         job.wait()
-        length, expected = (whole / "result.json").stat().st_mtime - started, (whole / "model.safetensors").read_bytes()
+        length = (whole / "result.json").stat().st_mtime - started
+        expected = (whole / "model.safetensors").read_bytes()
         for index in range(options.kills):
             job = start(run := Path(scratch, str(index)), flags or SMALL_RUN)
             time.sleep(moment := moments.uniform(0, length))

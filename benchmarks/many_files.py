@@ -18,7 +18,8 @@ from plainnet.data.sources import read_dataset
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--files", type=int, default=100_000)
-    count, random = parser.parse_args().files, np.random.default_rng(0)
+    count = parser.parse_args().files
+    random = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["PLAINNET_CACHE"] = str(Path(scratch, "cache"))
         for index in range(count):
@@ -27,7 +28,7 @@ def main() -> None:
             Image.fromarray(random.integers(256, size=(32, 32, 3), dtype=np.uint8)).save(path)
         for turn in ("First time", "Next time"):
             started = time.perf_counter()
-            images = len(read_dataset(Path(scratch, "data"), os.cpu_count()).images)
+            images = len(read_dataset(str(Path(scratch, "data"))).images)
             print(f"{turn}: {images:,} images in {time.perf_counter() - started:.1f} s")
 
 

@@ -13,12 +13,12 @@ import argparse
 import itertools
 import statistics
 import time
-from dataclasses import replace
 
 import torch
 
 import plainnet
 from plainnet.nets.architectures import ARCHITECTURES
+from plainnet.nets.layers import minimum_size
 from plainnet.nets.summary import summarise
 
 MOST_BYTES = 8e9
@@ -50,13 +50,14 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", type=int, default=[32, 64, 224, 1024])
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 4, 32, 256])
     parser.add_argument("--most-work", type=float, default=25, help="leave out cases of more billions of multiply-adds")
-    options, found = parser.parse_args(), {}
+    options = parser.parse_args()
+    found = {}
     for name in options.arch:
         net = plainnet.build(name)
         for size, batch, training in itertools.product(options.sizes, options.batches, (False, True)):
-            if size < net.minimum_size:
+            if size < minimum_size(net.describe()):
                 continue
-            costs = summarise(replace(net.architecture, size=size), net.architecture.classes)
+            costs = summarise(net.describe(), size)
             work = costs.multiply_adds * batch * (3 if training else 1)
             if work <= options.most_work * 1e9 and costs.activation_bytes * batch <= MOST_BYTES:
                 case = f"{name}, {size} px, batch {batch}, {'training' if training else 'inference'}"

@@ -63,7 +63,8 @@ def explain(net: torch.nn.Module, photo: str, out: str) -> None:
 
 
 def perceptual_loss(net: torch.nn.Module, images: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    total, (x, y) = 0, map(transforms.Normalize(PREPARE.mean, PREPARE.std), (images, targets))
+    total = 0
+    (x, y) = map(transforms.Normalize(PREPARE.mean, PREPARE.std), (images, targets))
     for start, end in ((0, 4), (4, 9), (9, 16), (16, 23)):
         x, y = map(net.features[start:end].requires_grad_(False), (x, y))
         total += F.mse_loss(x, y)

@@ -32,7 +32,8 @@ def forward_with_engines_choices(layers, precise_layers, x, precise_x, precision
             pending.append(layer)
             precise_x = precise(precise_x)
             continue
-        x, pending = plainnet.accelerate(nn.Sequential(*pending), precision)(x.requires_grad_()).detach(), []
+        x = plainnet.accelerate(nn.Sequential(*pending), precision)(x.requires_grad_()).detach()
+        pending = []
         if isinstance(layer, nn.ReLU):
             x, precise_x = x.relu(), precise_x * (x > 0)
         else:
@@ -43,7 +44,8 @@ def forward_with_engines_choices(layers, precise_layers, x, precise_x, precision
 
 def errors_against_float64(layers, x, precision="exact"):
     """The error of the output, of every gradient and of every running statistic, by name."""
-    precise_layers, precise_x = copy.deepcopy(layers).double(), x.detach().double().requires_grad_()
+    precise_layers = copy.deepcopy(layers).double()
+    precise_x = x.detach().double().requires_grad_()
     expected = forward_with_engines_choices(layers, precise_layers, x.detach(), precise_x, precision)
     found = plainnet.accelerate(layers, precision)(x.requires_grad_())
     assert type(found.grad_fn).__name__ == "UnpackBackward", "the kernels did not run"

@@ -19,13 +19,14 @@ from pathlib import Path
 import imagenet_samples
 import samples
 import torch
+from samples import read_data
 
 import plainnet
-from plainnet.data.sources import read_dataset
 from plainnet.model.file import read_safetensors
 from plainnet.terminal import muted
 
-MORE_MEMORY, SECONDS = 2 << 30, 10
+MORE_MEMORY = 2 << 30
+SECONDS = 10
 ODD_VALUES = [None, -1, 0, 1, 2**31, 10**30, 1e-9, 1e308, float("nan"), "", "x" * 999, [], [0], [[]], {}, True]
 ODD_BYTES = [b"\xff\xff\xff\x7f", b"\x7f\xff\xff\xff", b"\0" * 8, b'"', b"\n", b",", b"9" * 30]
 
@@ -94,7 +95,7 @@ def valid_files(root):
     torch.save(samples.hollow_state("vgg11_cifar"), legacy := root / "legacy.pth", _use_new_zipfile_serialization=False)
     return [
         (legacy, plainnet.load, damage_bytes),
-        *((path, read_dataset, damage_bytes) for path in (*data, root / "table.csv")),
+        *((path, read_data, damage_bytes) for path in (*data, root / "table.csv")),
         *((model, use_model, damage) for damage in (damage_bytes, damage_metadata, damage_metadata)),
         *((checkpoint, plainnet.load, damage) for damage in (damage_bytes, damage_tensors)),
     ]
@@ -114,7 +115,8 @@ def fuzz(rounds, first_seed):
         resource.setrlimit(resource.RLIMIT_AS, (mapped + MORE_MEMORY,) * 2)
         signal.signal(signal.SIGALRM, give_up)
         for seed in range(first_seed, first_seed + rounds):
-            (path, read, damage), chance = cases[seed % len(cases)], random.Random(seed)
+            (path, read, damage) = cases[seed % len(cases)]
+            chance = random.Random(seed)
             files = sorted(each for each in path.rglob("*") if each.is_file() and each.suffix != ".JPEG")
             file = chance.choice(files) if path.is_dir() else path
             whole = file.read_bytes()

@@ -40,7 +40,8 @@ def caffe(root):
 
 
 def devkit(root):
-    order, folder = ALL[::-1], f"{root}/ILSVRC2012_devkit_t12/data"
+    order = ALL[::-1]
+    folder = f"{root}/ILSVRC2012_devkit_t12/data"
     put(f"{folder}/ILSVRC2012_validation_ground_truth.txt", "".join(f"{order.index(wnid) + 1}\n" for wnid in WNIDS))
     synsets = np.array(list(enumerate(order, start=1)), [("ILSVRC2012_ID", "O"), ("WNID", "O")])
     savemat(f"{folder}/meta.mat", {"synsets": synsets[:, None]})

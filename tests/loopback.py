@@ -30,7 +30,8 @@ class Files(Handler):
     """Redirects once, and serves ranges."""
 
     def do_GET(self):
-        server, name = self.server, PurePosixPath(self.path).name
+        server = self.server
+        name = PurePosixPath(self.path).name
         if not self.path.startswith("/moved/"):
             return self.answer(302, {"Location": f"/moved{self.path}", "Content-Length": 0})
         if server.fault == "missing" or name not in server.files:
@@ -53,10 +54,12 @@ class Hub(Handler):
     """Hugging Face's, for a file that is stored in Xet. Its ETags are not the file's SHA-256; X-Linked-Etag is."""
 
     def do_GET(self):
-        storage, name = self.server.storage, PurePosixPath(self.path).name
+        storage = self.server.storage
+        name = PurePosixPath(self.path).name
         if storage.fault == "missing" or name not in storage.files:
             return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT, "Content-Length": 0})
-        content, repository = storage.files[name], self.path.partition("/resolve/")[0]
+        content = storage.files[name]
+        repository = self.path.partition("/resolve/")[0]
         token_route = f"{self.server.url}api/models{repository}/xet-read-token/{COMMIT}"
         headers = {
             "X-Repo-Commit": COMMIT,
@@ -86,7 +89,13 @@ def _listening(handler):
 def serving(files):
     """`starts` records where each transfer began. A transfer breaks at `ends_at`, or after `most_at_once` bytes."""
     with _listening(Files) as server, _listening(Hub) as hub:
-        server.files, server.fault, server.starts, server.tokens = files, "", [], []
-        server.has_ranges, server.ends_at, server.most_at_once = True, 1 << 40, 1 << 40
-        server.hub_url, hub.storage = hub.url, server
+        server.files = files
+        server.fault = ""
+        server.starts = []
+        server.tokens = []
+        server.has_ranges = True
+        server.ends_at = 1 << 40
+        server.most_at_once = 1 << 40
+        server.hub_url = hub.url
+        hub.storage = server
         yield server

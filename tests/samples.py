@@ -18,7 +18,8 @@ from PIL import Image
 
 import plainnet
 from plainnet.data.preprocessing import Preprocessing
-from plainnet.nets.options import Options
+from plainnet.data.sources import locate, read_dataset
+from plainnet.nets.options import vary
 
 COLOURS = ("red", "green", "blue")
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -96,10 +97,12 @@ def write_parquet(root, train, test, columns=("img", "label")):
 def untrained_model(name, classes=COLOURS, **options):
     options = {"width": 0.25, **options}
     net = plainnet.build(name, len(classes), **options).eval()
-    preprocessing = Preprocessing(size=net.architecture.size, mean=(0.5, 0.4, 0.3), std=(0.2, 0.25, 0.3))
-    return plainnet.Model(
-        net=net, architecture=name, options=Options(**options), classes=list(classes), preprocessing=preprocessing
-    )
+    preprocessing = Preprocessing(size=vary(name, net.options).size, mean=(0.5, 0.4, 0.3), std=(0.2, 0.25, 0.3))
+    return plainnet.Model(net=net, classes=list(classes), preprocessing=preprocessing)
+
+
+def read_data(source):
+    return read_dataset(locate(source))
 
 
 def lpips_parts(net, folder):

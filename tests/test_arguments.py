@@ -13,11 +13,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
-from samples import lpips_parts, make_images, snapshot, untrained_model, write_idx
+from samples import lpips_parts, make_images, read_data, snapshot, untrained_model, write_idx
 
 import plainnet
 from plainnet import PlainnetError
-from plainnet.data.sources import read_dataset
 from plainnet.nets.options import Options
 
 WRONG = [object(), b"bytes", 1j, [object()], {1: object()}, np.array([[None]]), np.array([["a"]]), len]
@@ -27,7 +26,8 @@ ALSO_WRONG = {int: ["3", 2.5, [3], True], float: ["0.5", [0.5]], str: [3, ["a"]]
 @pytest.fixture
 def calls(trained, photos, tmp_path_factory):
     """Each public callable, with arguments that are right."""
-    photo, batch = photos / "red" / "000.png", torch.rand(1, 3, 32, 32)
+    photo = photos / "red" / "000.png"
+    batch = torch.rand(1, 3, 32, 32)
     backbone, linear_layers = lpips_parts("alex", tmp_path_factory.mktemp("lpips"))
     return {
         plainnet.LPIPS: {"net": "alex", "weights": linear_layers, "backbone": backbone},
@@ -146,7 +146,7 @@ def test_a_whole_file_of_another_kind_is_not_called_damaged(name):
     write, cause = (OTHER_DATA | OTHER_MODELS)[name]
     write(Path(name))
     with pytest.raises(PlainnetError, match=cause) as refusal:
-        (read_dataset if name in OTHER_DATA else plainnet.load)(name)
+        (read_data if name in OTHER_DATA else plainnet.load)(name)
     assert "damaged" not in str(refusal.value)
 
 

@@ -58,7 +58,7 @@ def test_mps_is_used_only_when_asked_for_and_by_one_process(machine, capsys):
     machine("mps")
     assert choose_device("auto").type == "cpu" and "--device mps" in capsys.readouterr().err
     assert choose_device("mps").type == "mps" and "untested" in capsys.readouterr().err
-    with processes._as(processes.Team(0, 2, 2)), pytest.raises(PlainnetError, match="Several processes"):
+    with processes._as(processes.World(0, 2, 2)), pytest.raises(PlainnetError, match="Several processes"):
         choose_device("mps")
 
 

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from samples import hollow_state
+from samples import hollow_state, read_data
 
 import plainnet
-from plainnet.data.sources import read_dataset
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")
@@ -24,7 +23,7 @@ def test_a_zip_whose_name_is_not_the_utf8_that_it_claims():
         archive.writestr("é.png", b"")
     Path("data.zip").write_bytes(Path("data.zip").read_bytes().replace("é".encode(), b"\xff\xff"))
     with pytest.raises(plainnet.PlainnetError, match=r"data.zip is damaged"):
-        read_dataset("data.zip")
+        read_data("data.zip")
 
 
 def test_a_mean_that_overflows_float32():

@@ -24,9 +24,9 @@ SCRIPT = """
 import json, pathlib, sys
 import plainnet
 from plainnet import cli, processes
-from plainnet.model import stream
+from plainnet.model import infer
 
-stream._MOST_IMAGES_PER_BATCH = 2
+infer._MOST_IMAGES_PER_BATCH = 2
 with processes.joined():
     plainnet.train(sys.argv[1], out="two", **json.loads(sys.argv[2]))
     plainnet.train(sys.argv[1], out="tuned", width=0.25, epochs=3, mirror=True, device="cpu")
@@ -37,7 +37,7 @@ with processes.joined():
     try:
         plainnet.train(sys.argv[1], out="two")
     except plainnet.PlainnetError as error:
-        with open(f"saw-{processes.team().rank}.json", "w") as file:
+        with open(f"saw-{processes.world().rank}.json", "w") as file:
             json.dump([score, str(error)], file)
 assert not any("gloo" in file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm"))
 """
@@ -80,10 +80,8 @@ def test_two_processes_do_the_work_of_one(photos):
     assert two.provenance.curves["train_top1"] == one.provenance.curves["train_top1"]
     assert plainnet.resume("tuned").result.top1 == plainnet.resume("head").result.top1 == 1
 
-    alone, (first, second) = (
-        plainnet.evaluate(two, "odd"),
-        (json.loads(Path(f"saw-{n}.json").read_text()) for n in "01"),
-    )
+    alone = plainnet.evaluate(two, "odd")
+    (first, second) = (json.loads(Path(f"saw-{n}.json").read_text()) for n in "01")
     assert first == second and first[0] == alone and alone["images"] == 7 and "already holds a run" in first[1]
     paths = [prediction["path"] for prediction in two.predict("odd")]
     assert [line.split(",")[0] for line in Path("labels.csv").read_text().splitlines()[1:]] == paths

@@ -24,7 +24,8 @@ HERE = Path(__file__).parent
 
 class Contestant:
     def __init__(self, python: Path, name: str, cell: str, folder: Path, stack: ExitStack) -> None:
-        started, log = time.perf_counter(), stack.enter_context((folder / "log.txt").open("a"))
+        started = time.perf_counter()
+        log = stack.enter_context((folder / "log.txt").open("a"))
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True, "bufsize": 1}
         self.process = stack.enter_context(subprocess.Popen([python, HERE / "runners.py", name, cell, folder], **pipes))
         if not (answer := self.process.stdout.readline()):
@@ -39,7 +40,8 @@ class Contestant:
 
 
 def measure(python: Path, cell: str, folder: Path, turns: int) -> dict[str, dict]:
-    results, our_times = {}, {name: [] for name in OURS}
+    results = {}
+    our_times = {name: [] for name in OURS}
     with ExitStack() as stack:
         ours = {name: Contestant(python, name, cell, folder, stack) for name in OURS}
         for name in peers_for(CELLS[cell]):
@@ -72,10 +74,12 @@ def main() -> None:
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
 
-    work, results = options.work.absolute(), {}
+    work = options.work.absolute()
+    results = {}
     python = install(work / "venv")
     for cell in options.cells:
-        folder, record = work / CELLS[cell].network, work / f"{cell}.json"
+        folder = work / CELLS[cell].network
+        record = work / f"{cell}.json"
         folder.mkdir(exist_ok=True)
         if CELLS[cell].task == "inference" and not (folder / "expected.npy").exists():
             with (folder / "log.txt").open("a") as log:

@@ -9,7 +9,7 @@ import torch
 from runners import import_openvino
 
 import plainnet
-from plainnet.model.stream import expand
+from plainnet.model.infer import expand
 
 ACTIVE_SHARE = 0.2  # of the dense layers' inputs, as in the trained VGG16
 

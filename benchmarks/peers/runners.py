@@ -28,6 +28,7 @@ def pytorch(name: str, precision: str, cell: Cell, folder: Path) -> Step:
     import torch
 
     import plainnet
+    from plainnet.nets.architectures import ARCHITECTURES
 
     torch.manual_seed(0)
     if cell.task == "lpips":
@@ -37,7 +38,7 @@ def pytorch(name: str, precision: str, cell: Cell, folder: Path) -> Step:
         x, target = torch.rand(2, cell.batch, 3, 256, 256) * 2 - 1
     elif cell.task == "training":
         net = plainnet.build(cell.network)
-        x = torch.randn(cell.batch, 3, net.architecture.size, net.architecture.size)
+        x = torch.randn(cell.batch, 3, *[ARCHITECTURES[net.architecture].size] * 2)
         target = torch.randint(10, (cell.batch,))
     else:
         with torch.device("meta"):
@@ -49,7 +50,8 @@ def pytorch(name: str, precision: str, cell: Cell, folder: Path) -> Step:
     else:
         net = net.to(memory_format=torch.channels_last)
         if precision == "bf16" and cell.task == "inference":
-            net, x = net.bfloat16(), x.bfloat16()
+            net = net.bfloat16()
+            x = x.bfloat16()
         if cell.task == "lpips":
             net.requires_grad_(False)
         if name == "PyTorch compiled":
@@ -100,7 +102,9 @@ def ncnn(precision: str, x: np.ndarray, folder: Path) -> Step:
     import ncnn
 
     net = ncnn.Net()
-    net.opt.num_threads, net.opt.use_bf16_storage, net.opt.use_vulkan_compute = THREADS, precision == "bf16", False
+    net.opt.num_threads = THREADS
+    net.opt.use_bf16_storage = precision == "bf16"
+    net.opt.use_vulkan_compute = False
     net.opt.use_fp16_storage = net.opt.use_fp16_packed = net.opt.use_fp16_arithmetic = False
     net.load_param(str(folder / "net.ncnn.param"))
     net.load_model(str(folder / "net.ncnn.bin"))
@@ -150,13 +154,15 @@ def main(contestant: str, cell: Cell, folder: Path) -> None:
             step = runtime(precision, np.load(folder / "images.npy")[: cell.batch].copy(), folder)
         else:
             step = pytorch(name, precision, cell, folder)
-        output, error = step(), None
+        output = step()
+        error = None
     if output is not None:
         expected = np.load(folder / "expected.npy")[: cell.batch]
         error = float(np.linalg.norm(output[: len(expected)] - expected) / np.linalg.norm(expected))
     print(json.dumps(error), file=answers)
     for _ in sys.stdin:
-        seconds, status = take_turn(step), Path("/proc/self/status").read_text()
+        seconds = take_turn(step)
+        status = Path("/proc/self/status").read_text()
         print(json.dumps([seconds, int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6]), file=answers)
 
 

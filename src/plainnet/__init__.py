@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from plainnet.engine import accelerate
     from plainnet.model import Model, load
     from plainnet.model.export import export
-    from plainnet.nets.builder import build
-    from plainnet.training.comparison import compare
-    from plainnet.training.run import resume, train
+    from plainnet.nets.network import build
+    from plainnet.training.experiments import compare
+    from plainnet.training.resume import resume
+    from plainnet.training.train import train
 
 __all__ = [
     "LPIPS",
@@ -41,15 +42,15 @@ _HOMES = {
     "Model": "model",
     "PerceptualLoss": "analysis.perceptual",
     "accelerate": "engine",
-    "build": "nets.builder",
-    "compare": "training.comparison",
+    "build": "nets.network",
+    "compare": "training.experiments",
     "evaluate": "analysis.evaluation",
     "explain": "analysis.gradcam",
     "export": "model.export",
     "load": "model",
     "read_image": "data.images",
-    "resume": "training.run",
-    "train": "training.run",
+    "resume": "training.resume",
+    "train": "training.train",
 }
 
 

@@ -10,13 +10,12 @@ from typing import Any, TypeVar, Union, cast, get_args, get_origin
 
 from plainnet.errors import PlainnetError
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 _WORDS = {"int": "a whole number", "float": "a number", "bool": "True or False", "str": "a string"}
 _WORDS |= {"NoneType": "None", "PathLike": "a path", "Module": "a torch.nn.Module", "Mapping": "a dict"}
 _LISTS = (Sequence, Iterable, list, tuple)
 
 
-def type_checked(*unchecked: str) -> Callable[[Function], Function]:
+def type_checked[Function: Callable[..., Any]](*unchecked: str) -> Callable[[Function], Function]:
     """The `unchecked` parameters are left to the function."""
 
     def decorate(function: Function) -> Function:

@@ -14,9 +14,12 @@ from plainnet.errors import PlainnetError
 from plainnet.files import PARTIAL_SUFFIX, remove, user_path
 
 _DEFAULT_GIGABYTES = 20
-_SECONDS_KEPT_UNUSED, _SECONDS_UNTIL_ABANDONED = 30 * 24 * 3600, 3600
-SOURCE_FILE, _IN_USE_SUFFIX = ".source", ".in-use"
-STORES, _TABLES = "decoded images", "checksums of tables"
+_SECONDS_KEPT_UNUSED = 30 * 24 * 3600
+_SECONDS_UNTIL_ABANDONED = 3600
+SOURCE_FILE = ".source"
+_IN_USE_SUFFIX = ".in-use"
+STORES = "decoded images"
+_TABLES = "checksums of tables"
 _HEX = "[0-9a-f]"
 # Exact names, since PLAINNET_CACHE may be a folder that also holds the user's own files.
 _REMADE = {
@@ -122,7 +125,9 @@ def tidy() -> None:
 
     The latest store does not count against the limit: it may be ImageNet's, and be needed again in a minute.
     """
-    room, now, entries = size_limit(), time.time(), remade_entries()
+    room = size_limit()
+    now = time.time()
+    entries = remade_entries()
     latest_store = next((entry for entry in entries if entry.kind == STORES), None)
     for entry in entries:
         is_orphan = entry.source is not None and os.path.isabs(entry.source) and not os.path.exists(entry.source)  # noqa: PTH110, PTH117

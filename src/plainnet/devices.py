@@ -29,7 +29,7 @@ def choose_device(name: str, explain: bool = False) -> torch.device:
     if device.type == "cuda" and (problem := _lack_of_kernels(device)):
         raise PlainnetError(f"Cannot use {name}: {problem}. Install a PyTorch built for it, or use --device cpu.")
     if device.type == "mps":
-        if processes.team().size > 1:
+        if processes.world().size > 1:
             raise PlainnetError(
                 "Several processes cannot share work on mps. Run without torchrun, or use --device cpu."
             )
@@ -47,7 +47,7 @@ def _best_device(accelerator: torch.device | None, explain: bool) -> torch.devic
     elif (problem := _lack_of_kernels(accelerator)) is None:
         return accelerator
     else:
-        others = range(torch.cuda.device_count() if processes.team().size == 1 else 0)  # a process has its own card
+        others = range(torch.cuda.device_count() if processes.world().size == 1 else 0)  # a process has its own card
         for card in (torch.device("cuda", index) for index in others):
             if _lack_of_kernels(card) is None:
                 return card
@@ -58,7 +58,8 @@ def _best_device(accelerator: torch.device | None, explain: bool) -> torch.devic
 def _lack_of_kernels(card: torch.device) -> str | None:
     """A binary (sm) runs on later cards of its own generation, and PTX (compute) on all later ones."""
     with warnings.catch_warnings(action="ignore"):  # PyTorch says the same in twenty lines, and goes on
-        built, (major, minor) = torch.cuda.get_arch_list(), torch.cuda.get_device_capability(card)
+        built = torch.cuda.get_arch_list()
+        (major, minor) = torch.cuda.get_device_capability(card)
     targets = [match.groups() for target in built if (match := re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", target))]
     fits = (
         (int(first), int(second)) <= (major, minor) and (form == "compute" or int(first) == major)

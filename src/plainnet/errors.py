@@ -14,7 +14,8 @@ class NotFiniteError(PlainnetError):
 class UnreadableImageError(PlainnetError):
     def __init__(self, name: str, reason: str) -> None:
         super().__init__(name, reason)
-        self.name, self.reason = name, reason
+        self.name = name
+        self.reason = reason
 
     def __str__(self) -> str:
         return f"Cannot read the image {self.name}: {self.reason}."
@@ -29,7 +30,8 @@ class WriteError(PlainnetError):
 
     def __init__(self, path: object, strerror: str) -> None:
         super().__init__(path, strerror)
-        self.path, self.strerror = path, strerror
+        self.path = path
+        self.strerror = strerror
 
     def __str__(self) -> str:
         return f"Cannot write {self.path}: {self.strerror}."

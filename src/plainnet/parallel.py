@@ -6,28 +6,32 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import copy_context
-from typing import Any, TypeVar
+from typing import Any
 
-Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
+import torch
+
 _ITEMS_PER_THREAD = 16
 _SHORTEST_SHARED_SECONDS = 5e-4  # quicker items are mostly Python, and threads only queue for the interpreter
 _lock = threading.Lock()
 _entered: dict[tuple[Any, ...], tuple[int, ExitStack]] = {}
 
 
-def in_parallel(function: Callable[[Item], Outcome], items: Sequence[Item], threads: int) -> Iterator[Outcome]:
+def in_parallel[Item, Outcome](
+    function: Callable[[Item], Outcome], items: Sequence[Item], threads: int = 0
+) -> Iterator[Outcome]:
     """`map`, in order. Only a few outcomes are held at once, and no thread runs while the caller does."""
+    threads = threads or torch.get_num_threads()
     window = threads * _ITEMS_PER_THREAD
     with ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(items), window):
             started = time.perf_counter()
-            first, rest = function(items[start]), items[start + 1 : start + window]
+            first = function(items[start])
+            rest = items[start + 1 : start + window]
             is_slow = threads > 1 and time.perf_counter() - started > _SHORTEST_SHARED_SECONDS
             yield from [first, *(pool.map if is_slow else map)(function, rest)]
 
 
-def one_ahead(function: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[Outcome]:
+def one_ahead[Item, Outcome](function: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[Outcome]:
     """`map`, with the next outcome made in the background while the caller works on this one."""
     with ThreadPoolExecutor(1) as pool:
         made = (pool.submit(copy_context().run, function, item) for item in items)

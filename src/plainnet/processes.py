@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from datetime import timedelta
 from functools import wraps
 from importlib import import_module
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
@@ -16,36 +16,33 @@ from torch import Tensor, distributed
 from plainnet.errors import PlainnetError
 from plainnet.terminal import muted
 
-Arguments = ParamSpec("Arguments")
-Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
 _PATIENCE = timedelta(hours=12)  # one machine may still be decoding ImageNet while the others are ready
 _PEER_HAS_GONE = re.compile(
     "(closed|reset) by (remote )?peer|broken pipe|remote process exited|forcibly closed", re.IGNORECASE
 )
 
 
-class Team(NamedTuple):
+class World(NamedTuple):
     rank: int
     size: int
     on_this_machine: int
 
 
-_ALONE = Team(0, 1, 1)
-_team = ContextVar("team", default=_ALONE)
+_ALONE = World(0, 1, 1)
+_world = ContextVar("world", default=_ALONE)
 
 
-def team() -> Team:
-    return _team.get()
+def world() -> World:
+    return _world.get()
 
 
 @contextmanager
-def _as(member: Team) -> Iterator[None]:
-    token = _team.set(member)
+def _as(member: World) -> Iterator[None]:
+    token = _world.set(member)
     try:
         yield
     finally:
-        _team.reset(token)
+        _world.reset(token)
 
 
 @contextmanager
@@ -61,7 +58,7 @@ def joined() -> Iterator[None]:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     try:
         distributed.init_process_group("cpu:gloo,cuda:nccl" if has_cards else "gloo", timeout=_PATIENCE)
-        member = Team(distributed.get_rank(), distributed.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        member = World(distributed.get_rank(), distributed.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         with _as(member), muted(member.rank > 0):
             yield
     except RuntimeError as error:
@@ -79,41 +76,42 @@ def _explain_failure(report: str) -> str:
     return f"The processes of this job cannot work together: {cause.rstrip('.')}.{cure}"
 
 
-def share(count: int) -> slice:
+def shard(count: int) -> slice:
     """This process's part of so many items. The parts cover each item once."""
-    rank, size, _ = team()
+    rank, size, _ = world()
     return slice(count * rank // size, count * (rank + 1) // size)
 
 
-def total(tensor: Tensor) -> Tensor:
+def all_reduce(tensor: Tensor) -> Tensor:
     """Add up every process's tensor, in place."""
-    if team().size > 1:
+    if world().size > 1:
         distributed.all_reduce(tensor)
     return tensor
 
 
-def first_only(function: Callable[Arguments, Outcome]) -> Callable[Arguments, Outcome]:
+def rank_zero_only[**Arguments, Outcome](function: Callable[Arguments, Outcome]) -> Callable[Arguments, Outcome]:
     """The first process makes the call, and all get its outcome."""
 
     @wraps(function)
     def shared(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Outcome:
-        if team().size == 1:
+        if world().size == 1:
             return function(*args, **kwargs)
-        own = _attempt(function, *args, **kwargs) if team().rank == 0 else None
+        own = _attempt(function, *args, **kwargs) if world().rank == 0 else None
         distributed.broadcast_object_list(parcel := [own], 0)
-        return _unless_mistaken(own if team().rank == 0 else parcel[0])
+        return _unless_mistaken(own if world().rank == 0 else parcel[0])
 
     return shared
 
 
-def in_turns(function: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[Outcome]:
+def in_turns[Item, Outcome](function: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[Outcome]:
     """`map`, with the items dealt out to the processes. All of them get every outcome, in order."""
-    rank, size, _ = team()
+    rank, size, _ = world()
     if size == 1:
         yield from map(function, items)
         return
     for start in range(0, len(items), size):
-        turn, outcomes = items[start : start + size], [None] * size
+        turn = items[start : start + size]
+        outcomes = [None] * size
         distributed.all_gather_object(outcomes, _attempt(function, turn[rank]) if rank < len(turn) else None)
         yield from map(_unless_mistaken, outcomes[: len(turn)])
 

@@ -1,9 +1,10 @@
-"""The precision and thread count that a job runs with."""
+"""The device, precision and threads that a job runs with."""
 
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import joblib
@@ -12,23 +13,28 @@ import torch
 from torch import Tensor
 
 from plainnet import processes
-from plainnet.engine import PRECISIONS
-from plainnet.errors import PlainnetError, check_choice
+from plainnet.devices import choose_device
+from plainnet.errors import PlainnetError
+from plainnet.options import Runtime
 from plainnet.parallel import shared
 
-MOST_THREADS = 1024
 _MACHINE_IS_FULL = re.compile("can't allocate memory|not enough memory|bad[ _]alloc")  # POSIX, Windows, C++
 _ACCELERATOR_IS_FULL = re.compile("out of memory|Invalid buffer size|_STATUS_ALLOC_FAILED")
 _in_a_job = ContextVar("in_a_job", default=False)
 
 
+def resolve[Asked: Runtime](runtime: Asked, explain: bool = False) -> Asked:
+    """With the device, the threads and the processes that this machine gives it."""
+    device = str(choose_device(runtime.device, explain))
+    return replace(runtime, device=device, threads=choose_threads(runtime.threads), processes=processes.world().size)
+
+
 def choose_threads(threads: int | None) -> int:
     """By default PyTorch's count, held to the cores that affinity and any quota allow. Processes split them."""
     if threads is not None:
-        if not 1 <= threads <= MOST_THREADS:
-            raise PlainnetError(f"threads must be between 1 and {MOST_THREADS}, not {threads}.")
         return threads
-    cores, sharing = int(joblib.cpu_count()), processes.team().on_this_machine
+    cores = int(joblib.cpu_count())
+    sharing = processes.world().on_this_machine
     if sharing > 1:  # torchrun sets PyTorch's count to 1
         return max(1, cores // sharing)
     return min(torch.get_num_threads(), cores)
@@ -49,18 +55,16 @@ def own_random_state(name: str) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def computing(precision: str, threads: int | None) -> Iterator[None]:
+def computing(runtime: Runtime) -> Iterator[None]:
     """Set PyTorch's global state for one job, and put it back afterwards."""
-    check_choice("precision", precision, PRECISIONS)
-    threads, earlier_threads = choose_threads(threads), torch.get_num_threads()
     with ExitStack() as undo:
         # A job within a job restores the outer one's settings. Of several threads' jobs, the last restores them.
         undo.enter_context(_restoring_settings() if _in_a_job.get() else shared(_restoring_settings))
         undo.callback(_in_a_job.reset, _in_a_job.set(True))
-        undo.callback(torch.set_num_threads, earlier_threads)  # each thread has a count of its own
-        torch.set_num_threads(threads)
-        torch.backends.cudnn.conv.fp32_precision = "ieee" if precision == "exact" else "tf32"  # type: ignore[attr-defined]
-        torch.backends.cudnn.benchmark = precision == "fast"
+        undo.callback(torch.set_num_threads, torch.get_num_threads())  # each thread has a count of its own
+        torch.set_num_threads(choose_threads(runtime.threads))
+        torch.backends.cudnn.conv.fp32_precision = "ieee" if runtime.precision == "exact" else "tf32"  # type: ignore[attr-defined]
+        torch.backends.cudnn.benchmark = runtime.precision == "fast"
         with advising_on_memory("Close other programs, or use a smaller network, size or scale."):
             yield
 
@@ -68,7 +72,9 @@ def computing(precision: str, threads: int | None) -> Iterator[None]:
 @contextmanager
 def _restoring_settings() -> Iterator[None]:
     cudnn: Any = torch.backends.cudnn
-    threads, arithmetic, search = torch.get_num_threads(), cudnn.conv.fp32_precision, cudnn.benchmark
+    threads = torch.get_num_threads()
+    arithmetic = cudnn.conv.fp32_precision
+    search = cudnn.benchmark
     try:
         yield
     finally:

@@ -7,9 +7,8 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from typing import TextIO, TypeVar
+from typing import TextIO
 
-Item = TypeVar("Item")
 _SECONDS_BETWEEN_PLAIN_LINES = 30
 _quiet = ContextVar("quiet", default=False)
 _muted = ContextVar("muted", default=False)
@@ -119,7 +118,7 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], 
             bar.stop()
 
 
-def counted(items: Iterable[Item], advance: Callable[[int], None]) -> Iterator[Item]:
+def counted[Item](items: Iterable[Item], advance: Callable[[int], None]) -> Iterator[Item]:
     for item in items:
         yield item
         advance(1)
@@ -127,7 +126,10 @@ def counted(items: Iterable[Item], advance: Callable[[int], None]) -> Iterator[I
 
 class _PlainProgress:
     def __init__(self, label: str, total: int, done: int) -> None:
-        self.label, self.total, self.done, self.done_before = label, total, done, done
+        self.label = label
+        self.total = total
+        self.done = done
+        self.done_before = done
         self.started = self.last_line = clock()
 
     def advance(self, amount: int) -> None:

@@ -1,5 +1,4 @@
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,7 @@ from PIL import Image
 from samples import make_images, write_cifar_binary, write_folders
 
 import plainnet
-from plainnet.analysis.calibration import fit_temperature
+from plainnet.tasks import CrossEntropy
 
 
 def test_on_its_own_data_only_the_held_out_part_is_scored(trained, photos):
@@ -22,7 +21,7 @@ def test_on_its_own_data_only_the_held_out_part_is_scored(trained, photos):
 def test_training_images_are_known_again_among_new_ones(trained, photos, tmp_path):
     shutil.copytree(photos, "grown")
     write_folders(tmp_path / "grown", *make_images(6, seed=3), classes=["red/new", "green/new", "blue/new"])
-    assert plainnet.evaluate(trained, "grown")["images"] == 12 + 6
+    assert [plainnet.evaluate(trained, "grown", split=split)["images"] for split in (None, "unused")] == [12, 6]
 
 
 def test_new_data_is_scored_whole_and_nothing_is_dropped(trained, tmp_path):
@@ -63,6 +62,10 @@ def test_a_class_missing_from_one_split_shifts_no_label(tmp_path):
         plainnet.train("data")
 
 
+def fit_temperature(logits, labels):
+    return CrossEntropy(labels, logits.shape[1], False, logits.device).fit_temperature(logits, labels)
+
+
 def test_calibration_finds_the_temperature():
     logits = 3 * torch.randn(5000, 10)
     labels = torch.multinomial(logits.softmax(1), 1)[:, 0]
@@ -74,11 +77,6 @@ def test_a_few_right_answers_do_not_mean_certainty():
     assert (logits / fit_temperature(logits, logits.argmax(1))).softmax(1).max() == pytest.approx(0.95)
 
 
-def test_one_models_validation_images_are_not_held_out_from_another_with_no_record(tmp_path):
-    data = write_cifar_binary(tmp_path / "cifar", make_images(30), make_images(3, seed=1))
-    models = [plainnet.train(data, epochs=1, width=0.125, seed=seed, quiet=True) for seed in (0, 1)]
-    for model in models:
-        model.provenance = replace(model.provenance, training_images="")
-    assert plainnet.evaluate(models[0], data, split="val")["images"] == 3
-    with pytest.raises(plainnet.PlainnetError, match="no split 'val'"):
-        plainnet.evaluate(models, data, split="val")
+def test_images_that_a_run_did_not_use_are_not_its_test_images(photos):
+    model = plainnet.train(photos, train_images=9, epochs=1, width=0.125, quiet=True)
+    assert plainnet.evaluate(model, photos)["images"] == model.result.images == 12

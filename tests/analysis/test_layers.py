@@ -35,7 +35,8 @@ def hooked(model, images, *layers):
 )
 def test_features_are_the_layers_outputs(arch, layers):
     model = untrained_model(arch)
-    features, pooled = model.features(IMAGES, layers), model.features(IMAGES[0], layers, pool="max")
+    features = model.features(IMAGES, layers)
+    pooled = model.features(IMAGES[0], layers, pool="max")
     assert list(features) == layers
     for name, expected in zip(layers, hooked(model, BATCH, *layers), strict=False):
         np.testing.assert_allclose(features[name], expected.detach(), atol=1e-4)
@@ -68,7 +69,9 @@ def test_grad_cam_points_at_the_evidence(trained):
     ("arch", "plain", "gram"), [("vgg16_cifar", "relu2_2", "conv1_2"), ("alexnet_cifar", "fc6", "relu2")]
 )
 def test_the_loss_and_its_gradient(arch, plain, gram):
-    model, images, targets = untrained_model(arch), BATCH.clone().requires_grad_(), BATCH.flip(0, 2)
+    model = untrained_model(arch)
+    images = BATCH.clone().requires_grad_()
+    targets = BATCH.flip(0, 2)
     (ours, our_maps, _), (theirs, their_maps, _) = (hooked(model, batch, plain, gram) for batch in (images, targets))
     grams = [torch.einsum("nchw,ndhw->ncd", maps, maps) / maps[0].numel() for maps in (our_maps, their_maps)]
     expected = F.mse_loss(ours, theirs) + 100 * F.mse_loss(*grams)
@@ -91,7 +94,8 @@ def test_the_loss_holds_only_the_layers_that_it_needs():
 def test_gram_matrices_do_not_overflow_in_sixteen_bits():
     model = untrained_model("alexnet_cifar")
     model.net.layer("conv1").weight.data *= 200
-    loss, images = plainnet.PerceptualLoss(model, gram_layers="relu1"), (BATCH[:1], BATCH[1:2, :, :20])
+    loss = plainnet.PerceptualLoss(model, gram_layers="relu1")
+    images = (BATCH[:1], BATCH[1:2, :, :20])
     with torch.autocast("cpu", torch.float16):
         halved = loss(*images)
     assert halved.dtype == torch.float32 and halved.item() == pytest.approx(loss(*images).item(), rel=0.02)

@@ -12,6 +12,7 @@ import plainnet
 from plainnet.analysis import lpips
 from plainnet.data.known import Download
 from plainnet.engine import cuda
+from plainnet.options import Runtime
 from plainnet.runtime import computing
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA card"))]
@@ -19,7 +20,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.i
 
 @pytest.fixture
 def without_tf32():
-    with computing("exact", None):
+    with computing(Runtime()):
         yield
 
 

@@ -6,9 +6,10 @@ from samples import make_images, write_folders
 from torch.nn import functional as F
 
 import plainnet
-from plainnet.analysis.protocols import PROTOCOLS, choose_scales, papers_scales, probabilities
+from plainnet.analysis.protocols import PROTOCOLS, choose_scales, papers_scales, run_protocol
 from plainnet.data.known import imagenet_classes
 from plainnet.data.preprocessing import Preprocessing
+from plainnet.options import Runtime
 
 PHOTO = np.random.default_rng(0).integers(0, 256, (80, 136, 3), dtype=np.uint8)
 
@@ -17,17 +18,13 @@ PHOTO = np.random.default_rng(0).integers(0, 256, (80, 136, 3), dtype=np.uint8)
 def model():
     net = plainnet.build("vgg11_cifar", classes=4, size=64, width=0.125, batch_norm=False, dense=[16]).eval()
     net.head().weight.data *= 10
-    options = plainnet.nets.options.Options(size=64, width=0.125, batch_norm=False, dense=[16])
     preprocessing = Preprocessing(size=64, scales=(80, 80), mean=(0.5,) * 3, std=(0.25,) * 3)
-    return plainnet.Model(
-        net=net, architecture="vgg11_cifar", options=options, classes=list("abcd"), preprocessing=preprocessing
-    )
+    return plainnet.Model(net=net, classes=list("abcd"), preprocessing=preprocessing)
 
 
 def run(model, protocol, scales=None, images=(PHOTO,)):
-    return probabilities(
-        model, images, protocol, choose_scales(model, protocol, scales), "exact", None, lambda done: None
-    )
+    batches = run_protocol(model, images, protocol, choose_scales(model, protocol, scales), Runtime())
+    return torch.cat([batch.outputs for batch in batches])
 
 
 def by_hand(model, crops):
@@ -66,13 +63,11 @@ def test_crops_that_coincide_keep_their_weight(model):
 
 def test_dense_is_the_dense_layers_as_convolutions():
     net = plainnet.build("alexnet_cifar", classes=4, width=0.25, dense=[16]).eval()
-    options = plainnet.nets.options.Options(width=0.25, dense=[16])
     preprocessing = Preprocessing(size=32, scales=(80, 80))
-    model = plainnet.Model(
-        net=net, architecture="alexnet_cifar", options=options, classes=list("abcd"), preprocessing=preprocessing
-    )
+    model = plainnet.Model(net=net, classes=list("abcd"), preprocessing=preprocessing)
     maps = net.features(model.inputs(torch.from_numpy(np.stack([PHOTO, PHOTO[:, ::-1]]))))
-    fc6, fc7 = net.layer("fc6"), net.layer("fc7")
+    fc6 = net.layer("fc6")
+    fc7 = net.layer("fc7")
     hidden = F.conv2d(maps, fc6.weight.view(16, -1, 4, 4), fc6.bias).relu()
     expected = F.conv2d(hidden, fc7.weight[..., None, None], fc7.bias).mean((2, 3)).softmax(1).mean(0, keepdim=True)
     torch.testing.assert_close(run(model, "dense"), expected)
@@ -96,7 +91,8 @@ def test_every_protocol_suits_a_small_stretched_model(trained, photos, protocol)
 
 def test_an_ensemble_averages_probabilities_by_class_name(trained, tmp_path):
     data = write_folders(tmp_path, *make_images(9, seed=4))
-    reversed_model, timid_liar = plainnet.load(trained.run), plainnet.load(trained.run)
+    reversed_model = plainnet.load(trained.run)
+    timid_liar = plainnet.load(trained.run)
     reversed_model.classes.reverse()
     head = reversed_model.net.head()
     head.weight.data = head.weight.data.flip(0)
@@ -109,7 +105,8 @@ def test_an_ensemble_averages_probabilities_by_class_name(trained, tmp_path):
 
 
 def test_labels_match_by_wnid_and_another_order_is_warned_of(trained, tmp_path, capsys):
-    model, wnids = plainnet.load(trained.run), list(imagenet_classes())[:3]
+    model = plainnet.load(trained.run)
+    wnids = list(imagenet_classes())[:3]
     model.wnids = wnids[::-1]  # its classes are blue, green, red
     images, labels = make_images(30, seed=4)
     assert plainnet.evaluate(model, write_folders(tmp_path / "right", images, labels, wnids))["top1"] == 1

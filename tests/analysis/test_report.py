@@ -19,7 +19,8 @@ BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """Odd names, a bad file, a duplicate, and wrong labels among the test images."""
-    folder, (images, labels) = tmp_path_factory.mktemp("study"), make_images(60)
+    folder = tmp_path_factory.mktemp("study")
+    (images, labels) = make_images(60)
     labels[-4:] = (labels[-4:] + 1) % 3
     images[1] = images[4]
     with (folder / "labels.csv").open("w", newline="", encoding="utf-8") as file:

@@ -26,7 +26,8 @@ def test_one_image_is_predicted_without_loading_the_kernels(trained, photos):
     photo = next(photos.glob("*/*"))
     arguments = ["-X", "importtime", "-m", "plainnet", "predict", trained.run, photo, "--json"]
     shown = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
-    found, expected = json.loads(shown.stdout)["top"][0], trained.predict(photo)["top"][0]
+    found = json.loads(shown.stdout)["top"][0]
+    expected = trained.predict(photo)["top"][0]
     assert "numba" not in shown.stderr and found == pytest.approx(expected, abs=1e-5)
 
 
@@ -64,7 +65,7 @@ def test_a_bad_file_in_a_folder_is_named_and_skipped(command, trained, photos):
 
 
 def test_features_stream_to_files_in_the_order_of_their_paths(command, trained, photos, monkeypatch):
-    monkeypatch.setattr("plainnet.model.stream._MOST_IMAGES_PER_BATCH", 7)
+    monkeypatch.setattr("plainnet.model.infer._MOST_IMAGES_PER_BATCH", 7)
     Path(shutil.copytree(photos, "data"), "green", "bad.png").touch()
     code, out, _ = command(
         "features", trained.run, "data", "--layer", "fc6", "--layer", "pool2", "--out", "f", "--json"

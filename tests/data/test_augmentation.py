@@ -14,7 +14,8 @@ from plainnet.data.crops import blank_windows, crops, find_window, resampled
 from plainnet.data.preprocessing import Preprocessing
 
 PIXELS = torch.from_numpy(make_images(40, side=8)[0])
-STRETCHED, PLAIN = Preprocessing(size=8), Augmentation(shift=0, border="black", mirror="never")
+STRETCHED = Preprocessing(size=8)
+PLAIN = Augmentation(shift=0, border="black", mirror="never")
 
 
 def epoch_in_order(augmentation, epoch=0, pixels=PIXELS, preprocessing=STRETCHED):
@@ -110,7 +111,8 @@ def test_jitter_worked_by_hand():
 
 @given(st.integers(12, 40), st.integers(0, 20), st.booleans(), st.integers(0, 99))
 def test_windows_are_resampled_as_by_pillow_singly_or_as_a_batch(stored, longer, is_tall, seed):
-    random, cpu = np.random.default_rng(seed), torch.device("cpu")
+    random = np.random.default_rng(seed)
+    cpu = torch.device("cpu")
     image = random.integers(256, size=(stored + longer * is_tall, stored + longer * (not is_tall), 3), dtype=np.uint8)
     draws = [(int(random.integers(8, stored + 1)), random.random(2)) for _ in range(4)]
     windows = [find_window(image, 8, scale, place) for scale, place in draws]

@@ -9,21 +9,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 from loopback import serving
-from samples import make_images, write_cifar_binary, write_cifar_python, write_folders, write_idx
+from samples import make_images, read_data, write_cifar_binary, write_cifar_python, write_folders, write_idx
 
 import plainnet
 from plainnet import terminal
 from plainnet.data import download, known
-from plainnet.data.sources import read_dataset
 
-CONTENT, PIECE = np.random.default_rng(0).bytes(10 << 16), 1 << 16
+CONTENT = np.random.default_rng(0).bytes(10 << 16)
+PIECE = 1 << 16
 
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv("PLAINNET_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(download, "_SECONDS_BETWEEN_TRIES", 0)
-    public, splits = tmp_path / "public", (make_images(9), make_images(6, seed=1))
+    public = tmp_path / "public"
+    splits = (make_images(9), make_images(6, seed=1))
     write_idx(public, *splits)
     for number in (10, 100):
         for kind, write in (("binary", write_cifar_binary), ("python", write_cifar_python)):
@@ -52,18 +53,18 @@ def fetch(server):
 @pytest.mark.parametrize("name", known.DOWNLOADS)
 def test_a_set_is_downloaded_once(server, name):
     for _ in range(2):
-        assert {split: len(rows) for split, rows in read_dataset(name).splits.items()} == {"train": 9, "test": 6}
+        assert {split: len(rows) for split, rows in read_data(name).splits.items()} == {"train": 9, "test": 6}
     assert len(server.starts) == len(known.DOWNLOADS[name].files)
 
 
 @pytest.mark.parametrize("name", ["cifar10", "cifar100"])
 def test_cifars_second_source_gives_the_same_data_and_is_then_kept_to(server, name, tmp_path):
-    first = read_dataset(name).fingerprint()
+    first = read_data(name).fingerprint()
     shutil.rmtree(tmp_path / "cache")
     archive = server.files.pop(file := next(iter(known.DOWNLOADS[name].files)))
-    assert read_dataset(name).fingerprint() == first
+    assert read_data(name).fingerprint() == first
     server.files[file] = archive
-    assert read_dataset(name).fingerprint() == first and len(server.starts) == 2
+    assert read_data(name).fingerprint() == first and len(server.starts) == 2
 
 
 @pytest.mark.parametrize(
@@ -76,20 +77,22 @@ def test_cifars_second_source_gives_the_same_data_and_is_then_kept_to(server, na
     ],
 )
 def test_a_failed_download_gives_the_offline_route(server, tmp_path, fault, ends_at, reason):
-    server.fault, server.ends_at = fault, ends_at
+    server.fault = fault
+    server.ends_at = ends_at
     with pytest.raises(plainnet.PlainnetError, match=reason) as failure:
         plainnet.train("cifar10", out="run")
     assert not Path("run").exists() and not any((tmp_path / "cache").rglob("*.gz"))
 
-    place, tries = Path(str(failure.value).partition("save it as ")[2].removesuffix(".")), len(server.starts)
+    place = Path(str(failure.value).partition("save it as ")[2].removesuffix("."))
+    tries = len(server.starts)
     place.write_bytes(server.files[place.name])
-    assert len(read_dataset("cifar10").images) == 15 and len(server.starts) == tries
+    assert len(read_data("cifar10").images) == 15 and len(server.starts) == tries
 
 
 def test_a_damaged_copy_is_fetched_again(server, tmp_path):
-    read_dataset("cifar10")
+    read_data("cifar10")
     next((tmp_path / "cache").rglob("*.tar.gz")).write_bytes(b"damaged")
-    assert len(read_dataset("cifar10").images) == 15 and len(server.starts) == 2
+    assert len(read_data("cifar10").images) == 15 and len(server.starts) == 2
 
 
 def test_a_download_goes_on_after_each_break_and_shows_its_progress(server, monkeypatch, capsys):
@@ -101,10 +104,12 @@ def test_a_download_goes_on_after_each_break_and_shows_its_progress(server, monk
 
 @pytest.mark.parametrize("has_ranges", [True, False])
 def test_the_next_command_goes_on_where_one_gave_up(server, has_ranges):
-    server.ends_at, server.has_ranges = 4 * PIECE, has_ranges
+    server.ends_at = 4 * PIECE
+    server.has_ranges = has_ranges
     with pytest.raises(plainnet.PlainnetError, match=r"the first 0\.3 MB are kept"):
         fetch(server)
-    server.ends_at, server.starts = len(CONTENT), []
+    server.ends_at = len(CONTENT)
+    server.starts = []
     assert fetch(server) == CONTENT and server.starts == [4 * PIECE if has_ranges else 0]
 
 

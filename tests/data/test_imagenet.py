@@ -6,16 +6,15 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from imagenet_samples import ALL, IMAGES, LABEL_WRITERS, STEMS, WNIDS, devkit, kaggle, put, write_photos
-from samples import png
+from samples import png, read_data
 
 from plainnet import PlainnetError, read_image
 from plainnet.data.known import imagenet_classes
 from plainnet.data.layouts import parquet
-from plainnet.data.sources import read_dataset
 
 
 def check(data, **sizes):
-    dataset = read_dataset(data)
+    dataset = read_data(data)
     rows = dataset.splits["validation"]
     found = {Path(dataset.names[row]).stem: dataset.classes[dataset.labels[row]] for row in rows}
     assert found == dict(zip(STEMS, WNIDS, strict=True)) and not dataset.skipped
@@ -44,23 +43,24 @@ def test_kaggles_layout_from_any_level():
 def test_missing_labels_are_never_guessed():
     write_photos("data")
     with pytest.raises(PlainnetError, match=r"00000001.JPEG has no label.*LOC_val_solution"):
-        read_dataset("data")
+        read_data("data")
     devkit("data")
     Path("data/ILSVRC2012_devkit_t12/data/meta.mat").unlink()
     with pytest.raises(PlainnetError, match=r"without the devkit's meta.mat"):
-        read_dataset("data")
+        read_data("data")
     put("data/imagenet_2012_validation_synset_labels.txt", "\n".join(WNIDS[:3]))
     with pytest.raises(PlainnetError, match=r"no ImageNet class for .*00000004"):
-        read_dataset("data")
+        read_data("data")
 
 
 def test_a_meta_mat_that_would_crash_scipy():
     write_photos("data")
     devkit("data")
-    file, wnid = Path("data/ILSVRC2012_devkit_t12/data/meta.mat"), b"\x09\0\0\0" + ALL[0].encode()
+    file = Path("data/ILSVRC2012_devkit_t12/data/meta.mat")
+    wnid = b"\x09\0\0\0" + ALL[0].encode()
     file.write_bytes(file.read_bytes().replace(b"\x10\0\0\0" + wnid, b"\xff\xff\0\0" + wnid))  # its type
     with pytest.raises(PlainnetError, match=r"meta.mat does not list the synsets"):
-        read_dataset("data")
+        read_data("data")
 
 
 def test_large_shards_are_read_on_demand_and_named_by_wnid(monkeypatch):
@@ -71,10 +71,10 @@ def test_large_shards_are_read_on_demand_and_named_by_wnid(monkeypatch):
         columns = {"image": [{"bytes": png(image)} for image in IMAGES[rows]], "label": [label] * len(IMAGES[rows])}
         table = pyarrow.table(columns, metadata=metadata)
         pyarrow.parquet.write_table(table, f"data/{split}-00000-of-00001.parquet", row_group_size=3)
-    held = read_dataset("data")
+    held = read_data("data")
     monkeypatch.setattr(parquet, "MOST_BYTES_HELD", 0)
     monkeypatch.setattr("plainnet.data.survey._MOST_BYTES_KEPT", 0)
-    lazy = read_dataset("data", threads=2)
+    lazy = read_data("data")
     assert lazy.fingerprint() == held.fingerprint() and list(lazy.splits) == ["train", "validation"]
     assert [lazy.classes[label] for label in lazy.labels] == [ALL[65]] * 8 + [ALL[970]] * 3
     assert all(callable(lazy.images[row].source) for row in range(11))
@@ -87,4 +87,4 @@ def test_a_row_without_an_image_is_named_in_shards_of_any_size(monkeypatch, held
     images = [{"bytes": None if row == 7 else png(image)} for row, image in enumerate(IMAGES)]
     pyarrow.parquet.write_table(pyarrow.table({"image": images, "label": [0, 1] * 6}), "a.parquet", row_group_size=3)
     with pytest.raises(PlainnetError, match="row 7 lacks an image"):
-        read_dataset("a.parquet")
+        read_data("a.parquet")

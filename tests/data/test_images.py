@@ -112,8 +112,10 @@ def test_a_colour_key_goes_on_white(mode, key):
     compression=st.sampled_from([None, "zlib"]),
 )
 def test_deep_tiffs_are_scaled_never_clipped(range_, channels, planar, compression):
-    (dtype, white), expected = range_, SMOOTH[..., :channels]
-    samples, file = (expected * (white / 255)).astype(dtype), io.BytesIO()
+    (dtype, white) = range_
+    expected = SMOOTH[..., :channels]
+    samples = (expected * (white / 255)).astype(dtype)
+    file = io.BytesIO()
     layout = {"photometric": "rgb", "planarconfig": "separate" if planar else "contig"} if channels == 3 else {}
     tifffile.imwrite(
         file, (np.moveaxis(samples, 2, 0) if planar else samples).squeeze(), compression=compression, **layout

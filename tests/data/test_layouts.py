@@ -16,6 +16,7 @@ from samples import (
     REAL_DATA,
     make_images,
     needs_real_data,
+    read_data,
     snapshot,
     write_cifar_binary,
     write_cifar_python,
@@ -26,9 +27,9 @@ from samples import (
 
 from plainnet import PlainnetError, read_image
 from plainnet.data.known import CIFAR10_CLASSES, FASHION_CLASSES, mirroring_is_harmless
-from plainnet.data.sources import read_dataset
 
-TRAIN, TEST = make_images(9), make_images(6, seed=1)
+TRAIN = make_images(9)
+TEST = make_images(6, seed=1)
 DEBIANS_FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
@@ -57,7 +58,7 @@ def contents(dataset, split):
 @pytest.mark.parametrize("layout", WRITERS)
 def test_every_layout_gives_the_same_images(tmp_path, layout, packing):
     WRITERS[layout](tmp_path / "data" / "wrapper", TRAIN, TEST)
-    dataset = read_dataset("data" if packing == "folder" else shutil.make_archive("data", packing, "data"))
+    dataset = read_data("data" if packing == "folder" else shutil.make_archive("data", packing, "data"))
     for split, (images, labels) in (("train", TRAIN), ("test", TEST)):
         expected = sorted((COLOURS[label], image.tobytes()) for image, label in zip(images, labels, strict=True))
         assert contents(dataset, split) == expected
@@ -65,7 +66,7 @@ def test_every_layout_gives_the_same_images(tmp_path, layout, packing):
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_idx(tmp_path, zipped):
-    dataset = read_dataset(write_idx(tmp_path, TRAIN, TEST, zipped))
+    dataset = read_data(write_idx(tmp_path, TRAIN, TEST, zipped))
     assert dataset.classes == ("0", "1", "2")
     assert np.array_equal(dataset.select(dataset.splits["test"]), TEST[0][..., 0])
     assert np.array_equal(dataset.labels[dataset.splits["train"]], TRAIN[1])
@@ -79,7 +80,7 @@ def test_a_batch_as_python_2_pickled_it(tmp_path):
     )
     content = b"\x80\x02}(U\x04data" + array + struct.pack("<I", 3072) + pixels + b"tbU\x06labels]K\x07au."
     (tmp_path / "test_batch").write_bytes(content)
-    dataset = read_dataset(tmp_path)
+    dataset = read_data(tmp_path)
     assert dataset.classes[dataset.labels[0]] == "horse"
     assert dataset.images[0].transpose(2, 0, 1).tobytes() == pixels
 
@@ -91,7 +92,7 @@ def test_a_pickle_never_runs(tmp_path):
 
     (tmp_path / "data_batch_1").write_bytes(pickle.dumps({b"data": Payload()}))
     with pytest.raises(PlainnetError, match=r"asks to run \w+\.mkdir"):
-        read_dataset(tmp_path)
+        read_data(tmp_path)
     assert not (tmp_path / "ran").exists()
 
 
@@ -101,7 +102,7 @@ def test_clutter_is_neither_a_class_nor_an_image(tmp_path):
         (tmp_path / clutter).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / clutter).write_text("not an image")
     (tmp_path / "red" / "loop").symlink_to(tmp_path)
-    dataset = read_dataset(tmp_path)
+    dataset = read_data(tmp_path)
     assert (dataset.classes, len(dataset.images)) == (("blue", "green", "red"), 9)
 
 
@@ -112,7 +113,7 @@ def test_a_cut_archive_is_refused_and_nothing_is_written(tmp_path, packing, kept
     archive.write_bytes(archive.read_bytes()[: int(kept * archive.stat().st_size)])
     before = snapshot(tmp_path)
     with pytest.raises(PlainnetError, match=f"{archive.name} is damaged"):
-        read_dataset(archive)
+        read_data(archive)
     assert snapshot(tmp_path) == before
 
 
@@ -122,7 +123,7 @@ def test_a_tar_cut_between_two_files_is_refused(tmp_path):
         end = tar.getmembers()[-1].offset
     archive.write_bytes(archive.read_bytes()[:end])
     with pytest.raises(PlainnetError, match="ends early"):
-        read_dataset(archive)
+        read_data(archive)
 
 
 def test_a_changed_byte_in_a_gzipped_tar_is_noticed(tmp_path):
@@ -131,7 +132,7 @@ def test_a_changed_byte_in_a_gzipped_tar_is_noticed(tmp_path):
     content[len(content) // 3] ^= 1
     Path("data.tgz").write_bytes(content)
     with pytest.raises(PlainnetError, match="CRC"):
-        read_dataset("data.tgz")
+        read_data("data.tgz")
 
 
 def test_an_archive_past_the_limit_is_refused_from_its_header():
@@ -139,7 +140,7 @@ def test_an_archive_past_the_limit_is_refused_from_its_header():
     member.size = 5 << 30
     Path("huge.tar").write_bytes(member.tobuf())
     with pytest.raises(PlainnetError, match="more than 4 GiB"):
-        read_dataset("huge.tar")
+        read_data("huge.tar")
 
 
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -157,7 +158,7 @@ def test_damage_gives_data_or_a_clear_error(tmp_path, writer, which, place, byte
     content[place:] = b"" if byte is None else bytes([byte]) + content[place + 1 :]
     file.write_bytes(content)
     try:
-        dataset = read_dataset("data")
+        dataset = read_data("data")
     except PlainnetError as error:
         assert str(tmp_path) in str(error)
     else:
@@ -176,7 +177,7 @@ def test_damage_gives_data_or_a_clear_error(tmp_path, writer, which, place, byte
 def test_incomplete_layouts_are_named(tmp_path, writer, old, new, message):
     (writer(tmp_path, TRAIN, TEST) / old).rename(tmp_path / new)
     with pytest.raises(PlainnetError, match=message):
-        read_dataset(tmp_path)
+        read_data(tmp_path)
 
 
 def test_stray_foreign_and_nameless_images(tmp_path):
@@ -185,18 +186,18 @@ def test_stray_foreign_and_nameless_images(tmp_path):
     Path("data/export/red/003.png").rename("data/export/red/IMG_3")
     Path("data/export/scans").mkdir()
     Path("data/export/scans/a.dcm").write_bytes(bytes(200))
-    dataset = read_dataset("data")
+    dataset = read_data("data")
     assert (dataset.classes, len(dataset.images)) == (("blue", "green", "red"), 8)
     assert [Path(name).name for name, _ in dataset.skipped] == ["overview.png", "a.dcm"]
     with pytest.raises(PlainnetError, match="not in a class folder"):
-        read_dataset("data/export/red")
+        read_data("data/export/red")
 
 
 @pytest.mark.parametrize("packing", ["folder", "zip"])
 def test_a_folder_with_a_table_and_no_class_folders(tmp_path, packing):
     write_folders(tmp_path / "data" / "study", *TRAIN, classes=["images"] * 3)
     Path("data/study/labels.csv").write_text("path,label\n./images/000.png,a\nimages/001.png,b")
-    dataset = read_dataset("data" if packing == "folder" else shutil.make_archive("data", packing, "data"))
+    dataset = read_data("data" if packing == "folder" else shutil.make_archive("data", packing, "data"))
     assert dataset.classes == ("a", "b") and np.array_equal(dataset.images[1], TRAIN[0][1])
 
 
@@ -204,11 +205,11 @@ def test_two_sets_in_one_folder_are_ambiguous(tmp_path):
     write_idx(tmp_path / "MNIST" / "raw", TRAIN, TEST)
     write_cifar_python(tmp_path / "cifar-10-batches-py", TRAIN, TEST)
     with pytest.raises(PlainnetError, match="more than one data set"):
-        read_dataset(tmp_path)
+        read_data(tmp_path)
 
 
 def test_digits_are_never_mirrored():
-    digits = read_dataset("digits")
+    digits = read_data("digits")
     assert len(digits.images) == 1797 and np.max(digits.images) == 255
     assert not mirroring_is_harmless(digits.classes) and not mirroring_is_harmless(COLOURS)
     assert mirroring_is_harmless(CIFAR10_CLASSES) and mirroring_is_harmless(["T - shirt / top", *FASHION_CLASSES[1:]])
@@ -216,12 +217,12 @@ def test_digits_are_never_mirrored():
 
 @pytest.mark.skipif(not DEBIANS_FASHION.exists(), reason="Debian's dataset-fashion-mnist is not installed")
 def test_real_fashion_mnist_is_told_from_mnist():
-    dataset = read_dataset(DEBIANS_FASHION)
+    dataset = read_data(DEBIANS_FASHION)
     assert (dataset.classes, len(dataset.splits["train"])) == (FASHION_CLASSES, 60_000)
 
 
 @needs_real_data
 def test_real_cifar10():
-    dataset = read_dataset(REAL_DATA / "cifar10")
+    dataset = read_data(REAL_DATA / "cifar10")
     assert dataset.classes == CIFAR10_CLASSES
     assert np.bincount(dataset.labels[dataset.splits["test"]]).tolist() == [1000] * 10

@@ -42,7 +42,8 @@ def test_padding_keeps_the_ends_and_the_shape():
 def test_a_large_jpeg_is_decoded_smaller_to_the_same_effect():
     Image.fromarray(make_images(1, side=40)[0][0]).resize((3000, 2000), Image.Resampling.BICUBIC).save("large.jpg")
     preprocessing = Preprocessing(size=224, scales=(256, 256))
-    reduced, full = preprocessing.view("large.jpg"), preprocessing.view(plainnet.read_image("large.jpg"))
+    reduced = preprocessing.view("large.jpg")
+    full = preprocessing.view(plainnet.read_image("large.jpg"))
     assert 0 < abs(reduced.astype(int) - full).mean() < 1
 
 
@@ -78,7 +79,7 @@ def test_one_rule_scales_a_set_and_is_saved_with_the_model(twelve_bit):
 
 
 def test_a_model_with_no_rule_takes_one_from_all_that_it_is_given(trained, twelve_bit, monkeypatch):
-    monkeypatch.setattr("plainnet.model.stream._MOST_IMAGES_PER_BATCH", 1)
+    monkeypatch.setattr("plainnet.model.infer._MOST_IMAGES_PER_BATCH", 1)
     paths = ["data/dim/1.tif", "data/bright/0.tif"]
     found, expected = (
         trained.features(images, "conv1_1")["conv1_1"]

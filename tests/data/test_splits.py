@@ -16,7 +16,7 @@ def dataset_of(counts, split=UNSPLIT, copies=1, extra=(), groups=None):
     labels = np.repeat(np.arange(len(counts)), counts)
     parts = [Part("", split, np.arange(len(labels))[:, None, None], labels)] * copies
     listing = join_parts([str(label) for label in range(len(counts))], [*parts, *extra])
-    return survey(replace(listing, groups=groups), "", 1)
+    return survey(replace(listing, groups=groups), "")
 
 
 @given(counts=st.lists(st.integers(2, 200), min_size=2, max_size=12), seed=st.integers(0, 99))
@@ -79,7 +79,8 @@ def test_data_that_cannot_be_trained_on(counts, split, message):
 
 
 def test_fewer_images_keep_the_classes_in_proportion():
-    dataset, rows = SimpleNamespace(labels=np.repeat([0, 1, 3], [70, 30, 1])), np.arange(10, 101)
+    dataset = SimpleNamespace(labels=np.repeat([0, 1, 3], [70, 30, 1]))
+    rows = np.arange(10, 101)
     small, large = (fewer(dataset, rows, count, seed=0) for count in (10, 31))
     assert np.bincount(dataset.labels[large]).tolist() == [20, 10, 0, 1] and set(small) < set(large) < set(rows)
     with pytest.raises(PlainnetError, match=r"from 3 .* to 91"):

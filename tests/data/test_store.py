@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from samples import read_data
 
 import plainnet
 from plainnet.data import store
-from plainnet.data.sources import read_dataset
 
 ROWS = np.random.default_rng(0).permutation(60)[:35]
 
@@ -15,7 +15,8 @@ ROWS = np.random.default_rng(0).permutation(60)[:35]
 @pytest.fixture
 def shelf(photos, tmp_path, monkeypatch):
     """Keeps images of several shapes in files of 16, and counts the decoding."""
-    dataset, decoded = read_dataset(photos), []
+    dataset = read_data(photos)
+    decoded = []
     monkeypatch.setattr(store, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(store, "MOST_BYTES_IN_MEMORY", 0)
     monkeypatch.setattr(store, "_IMAGES_PER_FILE", 16)
@@ -30,7 +31,7 @@ def shelf(photos, tmp_path, monkeypatch):
             decoded.append(1)
             return shaped(image)
 
-        kept = store.keep(dataset, ROWS, np.arange(60), store.Decoder(decode, "test", 1e6), 1)
+        kept = store.keep(dataset, ROWS, np.arange(60), store.Decoder(decode, "test", 1e6))
         assert all(np.array_equal(a, shaped(b)) for a, b in zip(kept, dataset.select(ROWS), strict=True))
         return kept
 
@@ -59,7 +60,8 @@ def test_builders_share_the_work(shelf):
 
 def test_only_changed_or_damaged_files_are_made_again(shelf):
     shelf.check()
-    shelf.dataset.images[3], shelf.dataset.digests[3] = 255 - shelf.dataset.images[3], 1
+    shelf.dataset.images[3] = 255 - shelf.dataset.images[3]
+    shelf.dataset.digests[3] = 1
     shelf.check()
     assert len(shelf.decoded) == 60 + 16
     for file in shelf.folder.glob("*/*"):

@@ -48,7 +48,8 @@ def blocks(monkeypatch):
     """The blocks that reach the kernels."""
     from plainnet.engine.cpu import block
 
-    seen, run_block = [], block.run_block
+    seen = []
+    run_block = block.run_block
     monkeypatch.setattr(block, "run_block", lambda x, *rest: seen.append(rest[0]) or run_block(x, *rest))
     return seen
 
@@ -115,7 +116,9 @@ def test_later_edits_are_seen(net, x, edit, through_proxy, blocks):
 
 @pytest.mark.parametrize("name", ["", "body", "body.0", "body.1", "body.2", "body.3", "body.4", "body.4.0", "head"])
 def test_hooks_added_later_see_and_change_the_right_values(net, x, name, blocks):
-    quick, layer, seen = accelerate(net), net.get_submodule(name), []
+    quick = accelerate(net)
+    layer = net.get_submodule(name)
+    seen = []
     quick(x)
     layer.register_forward_pre_hook(lambda module, args: seen.append((module, args[0].clone())))
     layer.register_forward_hook(lambda module, args, y: seen.append((module, y.clone())) or y + 1)
@@ -127,7 +130,8 @@ def test_hooks_added_later_see_and_change_the_right_values(net, x, name, blocks)
 
 
 def test_backward_hooks_fire(net, x):
-    quick, seen = accelerate(net), []
+    quick = accelerate(net)
+    seen = []
     net.body[4][0].register_full_backward_hook(lambda module, incoming, outgoing: seen.append(incoming[0]))
     quick(x).sum().backward()
     net(x).sum().backward()
@@ -171,7 +175,8 @@ def test_an_output_can_be_edited_in_place(net, x):
 
 
 def test_results_survive_later_calls(net):
-    quick, inputs = accelerate(net.body), [torch.randn(8, 3, 32, 32, requires_grad=True) for _ in range(3)]
+    quick = accelerate(net.body)
+    inputs = [torch.randn(8, 3, 32, 32, requires_grad=True) for _ in range(3)]
     outputs = [quick(x) for x in inputs]
     for x, y in zip(inputs, outputs, strict=True):
         assert_close(y, net.body(x))
@@ -224,7 +229,8 @@ def test_other_convolutions_run_on_pytorch(x, options):
     "pool", [nn.MaxPool2d(3, 2), nn.MaxPool2d(2, 1), nn.MaxPool2d(2, ceil_mode=True), nn.AvgPool2d(2)]
 )
 def test_other_pools_are_right(pool):
-    layers, x = nn.Sequential(nn.Conv2d(3, 16, 3), pool), torch.randn(2, 3, 9, 9)
+    layers = nn.Sequential(nn.Conv2d(3, 16, 3), pool)
+    x = torch.randn(2, 3, 9, 9)
     assert_close(accelerate(layers)(x), layers(x))
 
 
@@ -277,7 +283,9 @@ def test_a_snapshot_begins_with_the_originals_hooks(net, x):
 
 
 def test_later_hooks_and_pruning_belong_to_one_side(net, x):
-    teacher, expected, seen = accelerate(net, frozen=True), net(x), []
+    teacher = accelerate(net, frozen=True)
+    expected = net(x)
+    seen = []
     teacher.body[0].register_forward_hook(lambda *_: seen.append("teacher"))
     net.body[0].register_forward_hook(lambda *_: seen.append("student"))
     prune.l1_unstructured(teacher.body[4][0], "weight", 0.5)
@@ -319,7 +327,8 @@ EDITS = {
 @torch.no_grad()
 def test_a_snapshot_never_mixes_old_weights_with_new(edit, copied):
     net, other = (randomise_norms(build("vgg11_cifar", width=0.25, dense=(1024, 1024))).eval() for _ in "12")
-    frozen, x = accelerate(net, frozen=True), torch.randn(2, 3, 32, 32)
+    frozen = accelerate(net, frozen=True)
+    x = torch.randn(2, 3, 32, 32)
     frozen = pickle.loads(pickle.dumps(frozen)) if copied else frozen
     for _ in range(3):  # enough for its kernels to be replayed
         before = frozen(x)
@@ -348,7 +357,8 @@ def test_a_snapshot_can_be_transformed(net, x, use):
 @pytest.mark.filterwarnings("ignore:.*backward hook")
 @pytest.mark.parametrize("name", ["body.0", "body.3", "body.4", "body"])
 def test_an_old_style_backward_hook_sees_what_it_would(net, x, name):
-    quick, seen = accelerate(net), []
+    quick = accelerate(net)
+    seen = []
     net.get_submodule(name).register_backward_hook(lambda module, incoming, outgoing: seen.append(incoming[0]))
     for module in (quick, net):
         module(x.requires_grad_()).sum().backward()
@@ -357,7 +367,8 @@ def test_an_old_style_backward_hook_sees_what_it_would(net, x, name):
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (1, 8), (3, 3)])
 def test_counting_neighbours_in_a_mask_is_exact(inputs, outputs):
-    conv, mask = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), (torch.rand(1, inputs, 64, 64) > 0.97).float()
+    conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+    mask = (torch.rand(1, inputs, 64, 64) > 0.97).float()
     nn.init.ones_(conv.weight)
     assert torch.equal(accelerate(conv)(mask), conv(mask)) and torch.equal(
         accelerate(nn.Sequential(conv))(mask), conv(mask)
@@ -365,7 +376,8 @@ def test_counting_neighbours_in_a_mask_is_exact(inputs, outputs):
 
 
 def test_a_lazily_negated_input():
-    net, view = nn.Sequential(nn.Conv2d(3, 16, 3, bias=False)), torch.randn(1, 3, 8, 8, dtype=torch.cfloat).conj().imag
+    net = nn.Sequential(nn.Conv2d(3, 16, 3, bias=False))
+    view = torch.randn(1, 3, 8, 8, dtype=torch.cfloat).conj().imag
     assert_close(accelerate(net)(view), net(view))
 
 
@@ -406,7 +418,8 @@ def test_the_engine_steps_aside_when_a_private_name_has_gone(net, x, name, monke
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_copies_and_pickles_are_independent_and_still_fused(net, x, frozen, blocks):
-    quick, expected = accelerate(net, frozen=frozen), net(x)
+    quick = accelerate(net, frozen=frozen)
+    expected = net(x)
     torch.save(quick, file := io.BytesIO())
     copies = [copy.deepcopy(quick), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
     quick.body[0].weight.data.zero_()
@@ -440,7 +453,8 @@ def test_pytorchs_transformations_work(net, x, use):
 
 
 def test_calls_from_several_threads(net):
-    quick, inputs = accelerate(net.body), list(torch.randn(16, 8, 3, 32, 32))
+    quick = accelerate(net.body)
+    inputs = list(torch.randn(16, 8, 3, 32, 32))
     with ThreadPoolExecutor(4) as pool:
         for found, x in zip(pool.map(quick, inputs), inputs, strict=True):
             assert_close(found, net.body(x))
@@ -448,7 +462,8 @@ def test_calls_from_several_threads(net):
 
 class Accelerating(torch.utils.data.Dataset):
     def __init__(self, quick, x):
-        self.quick, self.x = quick, x
+        self.quick = quick
+        self.x = x
 
     def __len__(self):
         return len(self.x)
@@ -471,7 +486,8 @@ def test_forked_loaders_can_call_it(net, x):
 def test_second_derivatives_of_alexnets_layers():
     convs = [nn.Conv2d(3, 32, 11, 4, 2), nn.ReLU(), nn.Conv2d(32, 64, 5, padding=2, groups=2)]
     net = nn.Sequential(*convs, nn.Flatten(), nn.Linear(1024, 1024), nn.Tanh())
-    x, results = torch.randn(5, 3, 20, 20, requires_grad=True), []
+    x = torch.randn(5, 3, 20, 20, requires_grad=True)
+    results = []
     for module in (accelerate(net), net):
         (slope,) = torch.autograd.grad(module(x).sum(), x, create_graph=True)
         results.append(torch.autograd.grad(slope.square().sum(), [x, *net.parameters()]))
@@ -479,7 +495,8 @@ def test_second_derivatives_of_alexnets_layers():
 
 
 def test_a_convolution_over_the_whole_map_is_a_dense_layer():
-    conv, x = nn.Conv2d(64, 1024, 4), torch.randn(5, 64, 4, 4)
+    conv = nn.Conv2d(64, 1024, 4)
+    x = torch.randn(5, 64, 4, 4)
     for layout in (torch.contiguous_format, torch.channels_last):
         found, expected = (net(x.contiguous(memory_format=layout)) for net in (accelerate(conv, frozen=True), conv))
         assert_close(found, expected)
@@ -487,7 +504,8 @@ def test_a_convolution_over_the_whole_map_is_a_dense_layer():
 
 
 def test_a_frozen_module_sees_a_loaded_state(net, x):
-    quick, other = accelerate(net, frozen=True), randomise_norms(UsersNet()).eval()
+    quick = accelerate(net, frozen=True)
+    other = randomise_norms(UsersNet()).eval()
     quick(x)
     quick.load_state_dict(other.state_dict())
     assert_close(quick(x), other(x))
@@ -496,7 +514,9 @@ def test_a_frozen_module_sees_a_loaded_state(net, x):
 @pytest.mark.parametrize("name", ["alexnet_cifar", "vgg11_cifar", "alexnet_2012"])
 def test_replayed_calls_see_new_inputs_weights_and_hooks(name):
     net, other = (build(name, width=0.5, dense=(8,), size=67).eval() for _ in "12")
-    quick, inputs, seen = accelerate(net, frozen=True), torch.randn(5, 1, 3, 67, 67), []
+    quick = accelerate(net, frozen=True)
+    inputs = torch.randn(5, 1, 3, 67, 67)
+    seen = []
     with torch.inference_mode():
         results = [quick.features(x) for x in inputs[:3]]
     with torch.no_grad():

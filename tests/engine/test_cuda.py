@@ -12,8 +12,8 @@ from torch import nn
 
 import plainnet
 from plainnet.engine import cuda
-from plainnet.training import optimisers
-from plainnet.training.folder import RunFolder
+from plainnet.training import optim
+from plainnet.training.run_folder import RunFolder
 
 needs_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA card")
 
@@ -27,9 +27,11 @@ def stand_in(monkeypatch):
 
 def check_contract(name, layout, device):
     net = plainnet.build(name, width=0.25).eval().to(device)
-    x, seen = torch.randn(3, 3, 32, 32, device=device).contiguous(memory_format=layout), []
+    x = torch.randn(3, 3, 32, 32, device=device).contiguous(memory_format=layout)
+    seen = []
     net.features[4].register_forward_hook(lambda layer, arguments, y: seen.append(y))
-    ours, theirs = plainnet.accelerate(net, "fast").features(x), net.features(x)
+    ours = plainnet.accelerate(net, "fast").features(x)
+    theirs = net.features(x)
     for found, expected in ((ours, theirs), seen):
         assert found.dtype == torch.float32 and found.is_contiguous() == expected.is_contiguous()
         assert 1e-5 < relative_error(found.cpu(), expected.cpu()) < 0.05
@@ -62,7 +64,7 @@ def test_without_triton_one_line_says_so_and_autocast_does_the_work(stand_in, mo
 def test_a_float16_card_survives_a_first_step_that_overflows(stand_in, monkeypatch, photos, recipe):
     monkeypatch.setattr(cuda, "sixteen_bit_type", lambda: torch.float16)
     monkeypatch.setattr(torch.amp, "GradScaler", partial(torch.amp.GradScaler, init_scale=2.0**24))
-    monkeypatch.setattr(optimisers, "SGD", lambda *args, **options: torch.optim.SGD(*args, **options | {"fused": True}))
+    monkeypatch.setattr(optim, "SGD", lambda *args, **options: torch.optim.SGD(*args, **options | {"fused": True}))
     monkeypatch.setattr(torch, "empty_like", lambda tensor, **_: torch.full_like(tensor, torch.nan))
     model = plainnet.train(photos, recipe=recipe, width=0.125, epochs=3, batch_size=8, device="cpu", quiet=True)
     losses = model.provenance.curves["train_loss"]
@@ -115,13 +117,13 @@ def test_a_card_learns_in_sixteen_bits(photos, has_bfloat16, monkeypatch):
 def test_a_run_stopped_between_saves_on_a_card_loses_nothing(photos, monkeypatch, tmp_path):
     write_history = RunFolder.write_history
 
-    def interrupt(folder, history, **options):
-        write_history(folder, history, **options)
+    def interrupt(folder, history, task):
+        write_history(folder, history, task)
         if len(history) == 2:
             signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(RunFolder, "write_history", interrupt)
         plainnet.train(photos, epochs=5, device="cuda", out=tmp_path / "run")
-    assert len(RunFolder(tmp_path / "run").read_checkpoint()[1]) == 2
+    assert len(RunFolder(tmp_path / "run").read_checkpoint()[1].history) == 2
     assert plainnet.resume(tmp_path / "run").result.top1 == 1

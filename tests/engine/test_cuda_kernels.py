@@ -13,6 +13,7 @@ from torch import nn
 import plainnet
 from plainnet.engine import cuda
 from plainnet.engine.distance import distance_in_pytorch, unit_distance
+from plainnet.options import Runtime
 from plainnet.runtime import computing
 
 pytest.importorskip("triton", reason="Triton is not installed. It is only for Linux")
@@ -23,7 +24,7 @@ LAYOUTS = st.sampled_from([torch.contiguous_format, torch.channels_last])
 
 @pytest.fixture(autouse=True, scope="module")
 def on_the_kernels():
-    with pytest.MonkeyPatch.context() as patch, computing("exact", None):
+    with pytest.MonkeyPatch.context() as patch, computing(Runtime()):
         patch.setattr(cuda, "FEWEST_VALUES", 0)
         if DEVICE == "cpu":
             patch.setattr(cuda, "DEVICE_TYPE", "cpu")

@@ -12,7 +12,8 @@ def double(words):
 
 
 def cache_hits():
-    code, word = jit.Kernel(double, "void(CPointer(int64))").code, ctypes.c_int64(21)
+    code = jit.Kernel(double, "void(CPointer(int64))").code
+    word = ctypes.c_int64(21)
     code.ctypes(ctypes.pointer(word))
     assert word.value == 42
     return code.cache_hits

@@ -1,5 +1,6 @@
 import copy
 import ctypes
+import math
 import os
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import plainnet
+from plainnet.options import Runtime
 from plainnet.runtime import computing
 
 CHANNELS = st.sampled_from([1, 3, 16, 37, 64, 80, 130])
@@ -72,10 +74,11 @@ def test_a_block_matches_float64(shape, outputs, parts, training, layout, weight
     height, width = (side + 2 * padding - 2 for side in shape[2:])
     assume(min(height, width) >= 1 + pool)
     assume(shape[0] * height * width >= 8 or not (norm and training))  # fewer is ill-conditioned in any float32
+    assume(math.prod(shape[1:]) > 1 or not (norm and training))  # so is a lone weight, whose size the norm undoes
     torch.manual_seed(0)
     layers = block(shape[1], outputs, *parts).train(training).to(memory_format=weight_layout)
     x = INPUT_LAYOUTS[layout](torch.randn(shape))
-    with computing("exact", threads):
+    with computing(Runtime(threads=threads)):
         assert_close_to_float64(layers, x, precision)
         assert_inference_is_close(layers, x, precision)
 
@@ -90,12 +93,11 @@ def test_a_block_matches_float64(shape, outputs, parts, training, layout, weight
 )
 def test_alexnets_convolutions_match_float64(kind, size, padding, weight_layout, precision):
     torch.manual_seed(0)
-    (channels, taps, stride, groups), (images, *sides) = kind, size
+    (channels, taps, stride, groups) = kind
+    (images, *sides) = size
     conv = nn.Conv2d(channels, 96, taps, stride, padding, groups=groups)
-    layers, x = (
-        nn.Sequential(conv, nn.ReLU()).to(memory_format=weight_layout).eval(),
-        torch.randn(images, channels, *sides),
-    )
+    layers = nn.Sequential(conv, nn.ReLU()).to(memory_format=weight_layout).eval()
+    x = torch.randn(images, channels, *sides)
     assert_close_to_float64(layers, x, precision)
     assert_inference_is_close(layers, x, precision)
     assert plainnet.accelerate(layers)(x).stride() == layers(x).stride()
@@ -104,7 +106,8 @@ def test_alexnets_convolutions_match_float64(kind, size, padding, weight_layout,
 @pytest.mark.parametrize("precision", ["exact", "fast"])
 @pytest.mark.parametrize(("shape", "outputs"), [((1, 40, 66, 59), 70), ((10, 300, 13, 14), 520), ((30, 64, 4, 4), 192)])
 def test_wide_tiles_and_shared_patches(shape, outputs, precision):
-    layers, x = block(shape[1], outputs, pool=shape[2] % 2 == 0).eval(), torch.randn(shape)
+    layers = block(shape[1], outputs, pool=shape[2] % 2 == 0).eval()
+    x = torch.randn(shape)
     assert_close_to_float64(layers, x, precision)
     assert_inference_is_close(layers, x, precision)
 
@@ -117,9 +120,12 @@ def test_wide_tiles_and_shared_patches(shape, outputs, precision):
 )
 def test_dense_layers_match_float64(sizes, active, precision, frozen):
     torch.manual_seed(0)
-    layer, x = nn.Linear(*sizes[1:]), (torch.randn(sizes[:2]) * (torch.rand(sizes[:2]) < active)).requires_grad_()
-    precise, gradient = copy.deepcopy(layer).double(), torch.randn(sizes[::2]).relu()
-    found, expected = plainnet.accelerate(layer, precision, frozen)(x), precise(x.double())
+    layer = nn.Linear(*sizes[1:])
+    x = (torch.randn(sizes[:2]) * (torch.rand(sizes[:2]) < active)).requires_grad_()
+    precise = copy.deepcopy(layer).double()
+    gradient = torch.randn(sizes[::2]).relu()
+    found = plainnet.accelerate(layer, precision, frozen)(x)
+    expected = precise(x.double())
     assert "TrackedProduct" in str(found.grad_fn.next_functions) and found.stride() == expected.stride()
     ours = found, *torch.autograd.grad(found, [x] if frozen else [x, *layer.parameters()], gradient)
     theirs = expected, *torch.autograd.grad(expected, [x, *precise.parameters()], gradient.double())
@@ -141,7 +147,8 @@ def test_a_skipped_zero_does_not_hide_a_nan(images, frozen):
 )
 def test_int16_neither_overflows_nor_loses_tiny_values(scales, pattern):
     """Equal channels meet equal filters head on, which is the largest sum that there can be."""
-    conv, x = nn.Conv2d(160, 64, 3, bias=False), torch.rand(4, 1, 20, 20).repeat(1, 160, 1, 1) * scales[0]
+    conv = nn.Conv2d(160, 64, 3, bias=False)
+    x = torch.rand(4, 1, 20, 20).repeat(1, 160, 1, 1) * scales[0]
     conv.weight.data.fill_(scales[1])
     x[:, {"equal": 160, "one channel": 1, "empty": 0}[pattern] :] = 0
     assert_close_to_float64(nn.Sequential(conv), x, "fast")
@@ -149,9 +156,11 @@ def test_int16_neither_overflows_nor_loses_tiny_values(scales, pattern):
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
 def test_int16_keeps_what_is_not_finite(poison):
-    layers, x = block(64, 64, False, False, False), torch.randn(8, 64, 16, 16)
+    layers = block(64, 64, False, False, False)
+    x = torch.randn(8, 64, 16, 16)
     x[2, 9, 5, 5] = poison
-    found, expected = plainnet.accelerate(layers, "fast")(x), layers(x)
+    found = plainnet.accelerate(layers, "fast")(x)
+    expected = layers(x)
     assert not found[~expected.isfinite()].isfinite().any() and found[3:].isfinite().all()
     ours, theirs = (torch.autograd.grad(y.sum(), layers[0].weight)[0] for y in (found, expected))
     assert not ours[~theirs.isfinite()].isfinite().any()
@@ -201,14 +210,17 @@ def test_ties_in_a_pool_go_to_the_first():
 )
 def test_nan_is_never_turned_into_a_number(side, parts, training, where, place):
     torch.manual_seed(0)
-    layers, x = block(5, 6, *parts).train(training), torch.randn(2, 5, side, side)
+    layers = block(5, 6, *parts).train(training)
+    x = torch.randn(2, 5, side, side)
     gradient = torch.randn_like(layers(x))
     tensors = [x, gradient, *layers.parameters()]
     poisoned = tensors[where % len(tensors)].data.view(-1)
     poisoned[place % len(poisoned)] = torch.nan
-    quick, wanted = plainnet.accelerate(layers), [x.requires_grad_(), *layers.parameters()]
+    quick = plainnet.accelerate(layers)
+    wanted = [x.requires_grad_(), *layers.parameters()]
 
-    expected, found = layers(x), quick(x)
+    expected = layers(x)
+    found = quick(x)
     with torch.no_grad():
         assert quick(x).isnan()[expected.isnan()].all()
     assert found.isnan()[expected.isnan()].all()
@@ -219,7 +231,8 @@ def test_nan_is_never_turned_into_a_number(side, parts, training, where, place):
 
 @pytest.mark.parametrize("precision", ["exact", "fast"])
 def test_results_repeat_bit_for_bit(precision):
-    layers, x = nn.Sequential(block(3, 70), block(70, 140)), torch.randn(40, 3, 12, 12)
+    layers = nn.Sequential(block(3, 70), block(70, 140))
+    x = torch.randn(40, 3, 12, 12)
     quick = plainnet.accelerate(layers, precision)
     first, *others = (torch.autograd.grad(quick(x).square().sum(), list(layers.parameters())) for _ in range(4))
     assert all(all(map(torch.equal, first, other)) for other in others)
@@ -231,7 +244,7 @@ def test_kernels_run_on_pytorchs_threads_which_last_between_launches(monkeypatch
     seen = []
     note = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(lambda *_: seen.append(threading.get_native_id()))
     monkeypatch.setattr(threads._worker, "code", SimpleNamespace(address=ctypes.cast(note, ctypes.c_void_p).value))
-    with computing("exact", 3):
+    with computing(Runtime(threads=3)):
         for _ in range(5):
             threads.start(array("q", [0] * 8), 3)
     assert len(seen) == 15 and len(set(seen)) == 3

@@ -6,7 +6,8 @@ from plainnet.engine.cpu.memory import Workspace
 def test_a_buffer_is_reused_only_after_its_last_view_is_gone():
     workspace = Workspace()
     first = workspace.empty(1000, 100)
-    address, view = first.data_ptr(), first[5:]
+    address = first.data_ptr()
+    view = first[5:]
     del first
     second = workspace.empty(1000, 100)
     assert second.data_ptr() != address and address % 64 == 0

@@ -40,7 +40,8 @@ def test_mirrored_twins_train(faulty, photos):
 
 
 def test_a_size_that_the_pool_does_not_divide(request, photos):
-    model, image = untrained_model("vgg11", width=0.125, dense=(8,), size=256), make_images(1)[0][0]
+    model = untrained_model("vgg11", width=0.125, dense=(8,), size=256)
+    image = make_images(1)[0][0]
     expected = model.features(image, "fc7")["fc7"]
     request.getfixturevalue("faulty")
     assert model.features(image, "fc7")["fc7"] == pytest.approx(expected, rel=1e-4, abs=1e-6)

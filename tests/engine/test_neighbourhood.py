@@ -15,7 +15,8 @@ LAYOUTS = st.sampled_from([torch.contiguous_format, torch.channels_last])
 
 def assert_like_pytorch(layers, x):
     precise_x = x.double().requires_grad_()
-    found, expected = accelerate(layers)(x.requires_grad_()), copy.deepcopy(layers).double()(precise_x)
+    found = accelerate(layers)(x.requires_grad_())
+    expected = copy.deepcopy(layers).double()(precise_x)
     assert type(found.grad_fn).__name__ == "UnpackBackward" and found.stride() == layers(x).stride()
     gradient = torch.randn_like(found)
     found.backward(gradient)

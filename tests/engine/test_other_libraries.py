@@ -29,7 +29,8 @@ def test_the_contract_holds(name):
     net = MAKERS[name](library).eval()
     convs = [layer for layer in net.modules() if isinstance(layer, torch.nn.Conv2d)]
     inputs = [torch.rand(2, 3, 96, 96, requires_grad=True) for _ in range(1 + ("lpips" in name))]
-    expected, seen = net(*inputs), []
+    expected = net(*inputs)
+    seen = []
     (expected_gradient,) = torch.autograd.grad(expected.sum(), inputs[0])
 
     for precision, frozen, tolerance in (("exact", False, 1e-5), ("exact", True, 1e-5), ("fast", True, 4e-3)):

@@ -38,7 +38,8 @@ def input_gradient(module, x):
 )
 def test_ties_over_a_flat_background_go_where_pytorchs_do(make, precision, tolerance):
     """Routed by rounding, the gradient would be off by over half its length."""
-    layers, picture = make(), torch.ones(1, 3, 48, 45)
+    layers = make()
+    picture = torch.ones(1, 3, 48, 45)
     picture[..., 17:29, 11:22] = torch.rand(3, 12, 11)
     expected = input_gradient(copy.deepcopy(layers).double(), picture.double())
     assert relative_error(input_gradient(plainnet.accelerate(layers, precision), picture), expected) < tolerance
@@ -90,7 +91,8 @@ SCALES = {
 )
 def test_channels_of_any_scale_keep_their_accuracy(scales, channels, layout):
     torch.manual_seed(0)
-    (width, groups), sizes = channels, SCALES[scales](channels[0])
+    (width, groups) = channels
+    sizes = SCALES[scales](channels[0])
     first, second = (nn.Conv2d(width, width, 3, padding=1, groups=groups, bias=False) for _ in "12")
     first.weight.data *= sizes[:, None, None, None]
     second.weight.data /= sizes.view(groups, -1).repeat_interleave(width // groups, 0)[..., None, None]
@@ -99,7 +101,8 @@ def test_channels_of_any_scale_keep_their_accuracy(scales, channels, layout):
 
 @pytest.mark.parametrize("ignored", ["by half of the filters", "by all"])
 def test_large_channels_that_filters_ignore_do_no_harm(ignored):
-    conv, x = nn.Conv2d(64, 64, 3, bias=False), torch.randn(9, 64, 14, 14)
+    conv = nn.Conv2d(64, 64, 3, bias=False)
+    x = torch.randn(9, 64, 14, 14)
     conv.weight.data[: 32 if ignored != "by all" else 64, 32:] = 0
     x[:, 32:] *= 1e4
     assert worst_channel(plainnet.accelerate(conv, "fast")(x), conv(x)) < 2e-3
@@ -108,7 +111,8 @@ def test_large_channels_that_filters_ignore_do_no_harm(ignored):
 @pytest.mark.parametrize("scales", SCALES)
 @pytest.mark.parametrize("images", [2, 9])
 def test_a_frozen_dense_layer_keeps_its_accuracy_too(scales, images):
-    layer, sizes = nn.Linear(1024, 1024, bias=False), SCALES[scales](1024)
+    layer = nn.Linear(1024, 1024, bias=False)
+    sizes = SCALES[scales](1024)
     layer.weight.data /= sizes
     x = torch.randn(images, 1024) * sizes
     assert relative_error(plainnet.accelerate(layer, "fast", frozen=True)(x), layer(x)) < 1e-4

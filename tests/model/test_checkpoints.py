@@ -43,7 +43,8 @@ CIFAR_TOOLS = {
 @pytest.mark.parametrize("tool", CIFAR_TOOLS)
 def test_cifar_checkpoints(tool, capsys):
     options, wrap, std = CIFAR_TOOLS[tool]
-    net, x = randomise_norms(plainnet.build("vgg13_cifar", **options)).eval(), torch.randn(2, 3, 32, 32)
+    net = randomise_norms(plainnet.build("vgg13_cifar", **options)).eval()
+    x = torch.randn(2, 3, 32, 32)
     torch.save(wrap(net.state_dict()), "theirs.pth", _use_new_zipfile_serialization=tool != "an old PyTorch")
     model = plainnet.load("theirs.pth")
     assert (model.architecture, model.options.given(), model.classes[3]) == ("vgg13_cifar", options, "cat")
@@ -59,7 +60,8 @@ def test_the_network_is_inferred_from_its_shapes(name):
 
 
 def test_timms_convolutional_head():
-    net, x = plainnet.build("vgg11", classes=3, dense=(8, 8)).eval(), torch.randn(1, 3, 32, 32)
+    net = plainnet.build("vgg11", classes=3, dense=(8, 8)).eval()
+    x = torch.randn(1, 3, 32, 32)
     head = [("classifier.0", "pre_logits.fc1"), ("classifier.3", "pre_logits.fc2"), ("classifier.6", "head.fc")]
     state = renamed(net.state_dict(), *head)
     for key, side in (("pre_logits.fc1.weight", 7), ("pre_logits.fc2.weight", 1)):
@@ -70,7 +72,7 @@ def test_timms_convolutional_head():
 
 def test_arch_settles_what_shapes_cannot():
     torch.save(hollow_state("vgg11"), "theirs.pth")
-    assert "norm1" in plainnet.load("theirs.pth", arch="vgg11_lrn").net.layer_paths
+    assert "norm1" in plainnet.load("theirs.pth", arch="vgg11_lrn").net.layers(torch.nn.Module)
 
 
 def test_vgg19_is_never_taken_for_vgg16():

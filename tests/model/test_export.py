@@ -15,6 +15,7 @@ from torch import nn
 
 import plainnet
 from plainnet.nets.architectures import ARCHITECTURES
+from plainnet.nets.layers import minimum_size
 
 onnx = pytest.importorskip("onnx", reason="ONNX is not installed")
 onnxruntime = pytest.importorskip("onnxruntime", reason="ONNX Runtime is not installed")
@@ -46,12 +47,12 @@ def test_every_architecture_exports_with_a_free_batch(name):
 @pytest.mark.parametrize("name", ["vgg11", "alexnet", "alexnet_2012", "alexnet_cifar"])
 def test_adaptive_pools_work_at_any_size(name):
     model = small(name, size=100, activation="tanh")
-    assert_agrees(model, (1, model.net.minimum_size, 160), (2, 100, 100), (1, 333, 290))
+    assert_agrees(model, (1, minimum_size(model.net.describe()), 160), (2, 100, 100), (1, 333, 290))
 
 
-def test_a_graph_that_disagrees_is_not_kept():
-    model = small("vgg11_cifar")
-    plainnet.export(model, "net.onnx")
+def test_a_graph_that_disagrees_is_not_kept(monkeypatch):
+    model = small("alexnet_cifar")
+    monkeypatch.setattr(nn.LocalResponseNorm, "forward", lambda layer, x: x)
     earlier = Path("net.onnx").read_bytes()
     model.net.classifier.bias.data += 1
     model.net.classifier.register_forward_hook(lambda layer, arguments, logits: logits * 1.1)

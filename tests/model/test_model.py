@@ -23,7 +23,7 @@ def read_file(path):
 
 def test_the_file_is_tensors_and_json_that_the_plain_module_takes(trained):
     tensors, description = read_file(trained.run / "model.safetensors")
-    assert (description["format_version"], description["classes"]) == (1, ["blue", "green", "red"])
+    assert (description["format_version"], description["classes"]) == (2, ["blue", "green", "red"])
     net = plainnet.build(description["architecture"], classes=3).eval()
     net.load_state_dict(tensors, strict=True)
 
@@ -50,7 +50,8 @@ def test_paths_images_and_arrays_agree(trained):
 
 
 def test_predicting_sees_edits_and_leaves_the_mode_alone(trained):
-    model, image = plainnet.load(trained.run), np.zeros((32, 32, 3), np.uint8)
+    model = plainnet.load(trained.run)
+    image = np.zeros((32, 32, 3), np.uint8)
     before = model.predict(image)
     model.net.train()
     assert model.predict(image) == before and model.net.features[1].training
@@ -83,7 +84,7 @@ def test_a_pickle_is_refused_unrun():
     ("damage", "message"),
     [
         (lambda tensors, description: description.update(format_version=99), "format 99.*Upgrade"),
-        (lambda tensors, description: description.update(classes=["one", "two"]), r"classifier.weight is \(3, 512\)"),
+        (lambda tensors, description: description.update(classes=["one", "two"]), "3 outputs, but 2 class names"),
         (lambda tensors, description: description.pop("preprocessing"), "preprocessing: Field required"),
         (lambda tensors, description: description["preprocessing"].update(std=[0, 1, 1]), "positive"),
         (lambda tensors, description: tensors.pop("features.4.bias"), "features.4.bias is missing"),
@@ -111,9 +112,12 @@ def test_a_failed_save_keeps_the_earlier_file(trained, tmp_path, monkeypatch):
 
 def test_calls_that_overlap_leave_a_training_network_as_it_was():
     """The first to begin is the first to end, while the second is still at work."""
-    model, image = untrained_model("vgg11_cifar"), make_images(1)[0][0]
-    expected, before = model.predict(image), {name: each.clone() for name, each in model.net.state_dict().items()}
-    arrivals, first_is_done = [threading.Event(), threading.Event()], threading.Event()
+    model = untrained_model("vgg11_cifar")
+    image = make_images(1)[0][0]
+    expected = model.predict(image)
+    before = {name: each.clone() for name, each in model.net.state_dict().items()}
+    arrivals = [threading.Event(), threading.Event()]
+    first_is_done = threading.Event()
     turns = iter(zip(arrivals, (arrivals[1], first_is_done), strict=True))
 
     def wait(*_):

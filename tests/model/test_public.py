@@ -78,7 +78,8 @@ def test_a_broken_download_goes_on_and_ends_in_the_hubs_cache(host, monkeypatch)
     server.ends_at = 1 << 17
     with pytest.raises(plainnet.PlainnetError, match="are kept"):
         plainnet.load("vgg16")
-    server.ends_at, server.starts = 1 << 30, []
+    server.ends_at = 1 << 30
+    server.starts = []
     path = public.fetch_public_weights("vgg16")
     assert path.read_bytes() == server.files["model.safetensors"] and server.starts == [1 << 17]
     assert path.samefile(huggingface_hub.hf_hub_download("timm/vgg16.tv_in1k", "model.safetensors"))
@@ -87,10 +88,13 @@ def test_a_broken_download_goes_on_and_ends_in_the_hubs_cache(host, monkeypatch)
 
 
 def test_a_blob_that_the_hub_shares_under_its_xet_hash_is_used_and_left_alone(host, tmp_path):
-    server, repository = host("vgg16"), tmp_path / "hub" / "models--timm--vgg16.tv_in1k"
+    server = host("vgg16")
+    repository = tmp_path / "hub" / "models--timm--vgg16.tv_in1k"
     content = server.files["model.safetensors"]
-    shared, blob = tmp_path / "hub/blobs/ab" / ("ab" * 32), repository / "blobs" / hashlib.sha256(content).hexdigest()
-    pointer, reference = repository / "snapshots" / COMMIT / "model.safetensors", repository / "refs" / "main"
+    shared = tmp_path / "hub/blobs/ab" / ("ab" * 32)
+    blob = repository / "blobs" / hashlib.sha256(content).hexdigest()
+    pointer = repository / "snapshots" / COMMIT / "model.safetensors"
+    reference = repository / "refs" / "main"
     for path in (shared, blob, pointer, reference):
         path.parent.mkdir(parents=True)
     shared.write_bytes(content)

@@ -36,10 +36,15 @@ def outline(name, **options):
         return plainnet.build(name, **options)
 
 
+def summary_of(name, **options):
+    return summarise(outline(name, **options).describe(), ARCHITECTURES[name].size)
+
+
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_parameter_counts_and_the_summary_agree_with_the_module(name):
-    net, shapes = outline(name).eval(), []
-    summary = summarise(net.architecture, net.head().out_features)
+    net = outline(name).eval()
+    shapes = []
+    summary = summary_of(name)
     assert sum(parameter.numel() for parameter in net.parameters()) == summary.parameters == PARAMETERS[name]
     for row in summary.layers:
         net.layer(row.name).register_forward_hook(lambda module, args, y: shapes.append(y.shape[1:]))
@@ -50,8 +55,8 @@ def test_parameter_counts_and_the_summary_agree_with_the_module(name):
 
 
 def test_the_papers_own_figures():
-    assert summarise(ARCHITECTURES["alexnet_2012"], 1000).neurons == 659_272
-    fields = {row.name: row.receptive_field for row in summarise(ARCHITECTURES["vgg16"], 1000).layers}
+    assert summary_of("alexnet_2012").neurons == 659_272
+    fields = {row.name: row.receptive_field for row in summary_of("vgg16").layers}
     assert [fields[name] for name in ("conv1_2", "conv5_3", "pool5", "fc6")] == [5, 196, 212, 404]
 
 
@@ -81,7 +86,7 @@ def test_lrn_follows_the_authors_code():
 
 def test_options():
     def names(name, **options):
-        return " ".join(outline(name, **options).layer_paths)
+        return " ".join(outline(name, **options).layers(nn.Module))
 
     assert names("alexnet_2012").startswith("conv1 relu1 norm1 pool1 conv2 relu2 norm2 pool2 conv3 relu3 conv4")
     assert names("alexnet_2012", lrn=False, activation="tanh", batch_norm=True).startswith("conv1 bn1 tanh1 pool1")
@@ -102,17 +107,16 @@ def test_options():
 def test_one_large_kernel_sees_as_far_as_the_stack(name, kernel, kernels):
     net = outline(name, kernel=kernel)
     assert [conv.kernel_size[0] for conv in net.layers(nn.Conv2d).values()] == kernels
-    merged, stacked = (summarise(table, 1).layers[-1] for table in (net.architecture, ARCHITECTURES[name]))
-    assert merged == stacked
+    assert summary_of(name, kernel=kernel).layers[-1] == summary_of(name).layers[-1]
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_any_size_works_and_an_impossible_one_is_refused_with_the_minimum(name):
     net = outline(name, classes=7).eval()
-    minimum = net.minimum_size
+    minimum = summary_of(name).minimum_size
     for shape in ((minimum, minimum), (300, minimum + 5)):
         assert net(torch.empty(2, 3, *shape, device="meta")).shape == (2, 7)
-    assert outline(name, size=minimum).architecture.size == minimum
+    assert outline(name, size=minimum).options.size == minimum
     with pytest.raises(PlainnetError, match=f"minimum is {minimum}"):
         net(torch.empty(2, 3, 300, minimum - 1, device="meta"))
     with pytest.raises(PlainnetError, match=f"minimum is {minimum}|from {minimum} to"):
@@ -124,7 +128,8 @@ def test_any_size_works_and_an_impossible_one_is_refused_with_the_minimum(name):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("tool", ["fx", pytest.param("script", marks=needs_torchscript)])
 def test_a_network_is_a_plain_module_to_pytorchs_tools(tool):
-    net, x = plainnet.build("alexnet_cifar").eval(), torch.randn(2, 3, 32, 32)
+    net = plainnet.build("alexnet_cifar").eval()
+    x = torch.randn(2, 3, 32, 32)
     converted = torch.fx.symbolic_trace(net) if tool == "fx" else torch.jit.script(net)
     torch.testing.assert_close(converted(x), net(x))
 

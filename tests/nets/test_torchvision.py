@@ -11,7 +11,9 @@ torchvision = pytest.importorskip("torchvision", reason="torchvision is not inst
 @pytest.mark.parametrize("name", WITH_PUBLIC_WEIGHTS)
 @torch.no_grad()
 def test_torchvisions_weights_give_its_logits(name):
-    theirs, net, x = torchvision.models.get_model(name).eval(), plainnet.build(name).eval(), torch.randn(1, 3, 224, 160)
+    theirs = torchvision.models.get_model(name).eval()
+    net = plainnet.build(name).eval()
+    x = torch.randn(1, 3, 224, 160)
     net.load_state_dict(theirs.state_dict(), strict=True)
     torch.save(theirs.state_dict(), "theirs.pth")
     model = plainnet.load("theirs.pth")

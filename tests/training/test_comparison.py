@@ -6,16 +6,16 @@ import pytest
 from scipy.stats import ttest_rel
 
 import plainnet
-from plainnet.training.history import Epoch
-from plainnet.training.loop import Trainer
-from plainnet.training.verdict import Trial, judge
+from plainnet.training.experiments import Trial, judge
+from plainnet.training.run_folder import Epoch
+from plainnet.training.train import Trainer
 
 compare = partial(plainnet.compare, seeds=2, epochs=2, width=0.125, quiet=True)
 
 
 def trials(*scores, errors=(0.5, 0.2)):
-    fixed = {"learning_rate": 0, "train_loss": 0, "validation_loss": 0, "validation_top1": 0, "seconds": 1}
-    history = [Epoch(epoch=index + 1, train_top1=1 - error, **fixed) for index, error in enumerate(errors)]
+    fixed = {"learning_rate": 0, "train_loss": 0, "validation_loss": 0, "validation_metric": 0, "seconds": 1}
+    history = [Epoch(epoch=index + 1, train_metric=1 - error, **fixed) for index, error in enumerate(errors)]
     return [Trial(score, 5000, history) for score in scores]
 
 
@@ -29,13 +29,14 @@ def test_verdicts_follow_a_paired_test():
 
 
 def test_a_comparison_continues_shares_its_arms_and_leaves_the_test_split_alone(photos, monkeypatch):
-    epochs, run_epoch = [], Trainer.run_epoch
+    epochs = []
+    run_epoch = Trainer.run_epoch
 
-    def counted(self, history, advance):
-        epochs.append(len(history))
+    def counted(self, advance):
+        epochs.append(len(self.history))
         if len(epochs) == 4:
             raise KeyboardInterrupt
-        return run_epoch(self, history, advance)
+        return run_epoch(self, advance)
 
     monkeypatch.setattr(Trainer, "run_epoch", counted)
     with pytest.raises(KeyboardInterrupt):

@@ -14,13 +14,15 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load
 from samples import make_images, snapshot, write_folders
 
 import plainnet
 from plainnet import PlainnetError, terminal
-from plainnet.training import completion, interruptions
-from plainnet.training.folder import RunFolder
-from plainnet.training.stepper import Stepper
+from plainnet.training import interruptions
+from plainnet.training import train as training
+from plainnet.training.run_folder import RunFolder
+from plainnet.training.train import Trainer
 
 # Dropout, and three steps an epoch
 train = partial(plainnet.train, arch="alexnet_cifar", width=0.25, epochs=3, batch_size=15, device="cpu")
@@ -32,19 +34,20 @@ def unbroken(photos, tmp_path_factory):
 
 
 def during_step(monkeypatch, number, action):
-    step, calls = Stepper._find_gradients, iter(range(1, 999))
+    step = Trainer.update
+    calls = iter(range(1, 999))
 
     def disturbed(*arguments):
         if next(calls) == number:
             action()
         return step(*arguments)
 
-    monkeypatch.setattr(Stepper, "_find_gradients", disturbed)
+    monkeypatch.setattr(Trainer, "update", disturbed)
 
 
 def saved_at(run):
-    _, history, partway = RunFolder(Path(run)).read_checkpoint()
-    return len(history), partway.steps
+    _, saved = RunFolder(Path(run)).read_checkpoint()
+    return len(saved.history), saved.partway.steps
 
 
 def resumed(run, **settings):
@@ -128,7 +131,7 @@ def test_an_older_checkpoint_leaves_the_model_until_it_has_caught_up(stopped, ph
     shutil.copy("run/model.safetensors", "later")
     for step, job in ((2, partial(train, photos, out="early")), (4, partial(plainnet.resume, "run"))):
         with monkeypatch.context() as patches, pytest.raises(SystemExit):
-            patches.setattr(completion, "_SECONDS_BETWEEN_SAVES", -1)
+            patches.setattr(training, "_SECONDS_BETWEEN_SAVES", -1)
             during_step(patches, step, sys.exit)
             job()
         shutil.copy("early/checkpoint.safetensors", "run")
@@ -166,7 +169,8 @@ def test_a_stopped_run_goes_on_without_a_test_image_but_not_without_a_training_o
     with pytest.raises(PlainnetError, match="not the data that this run began on"):
         plainnet.resume("run")
     Path("aside").rename(trained_on)
-    assert resumed("run") == unbroken and str(lost) in capsys.readouterr().err
+    torch.testing.assert_close(load(resumed("run")), load(unbroken), rtol=0, atol=0)
+    assert str(lost) in capsys.readouterr().err
     result = plainnet.resume("run").result
     assert (result.images, result.skipped) == (10, 2)
 
@@ -194,7 +198,8 @@ def test_a_history_that_excel_has_open_does_not_stop_the_run(photos, unbroken, m
 
 
 def test_the_time_left_leaves_out_compiling(photos, monkeypatch, capsys):
-    now, waited = time.perf_counter, []
+    now = time.perf_counter
+    waited = []
 
     def compile_for_an_hour():
         with terminal.off_the_clock():
@@ -208,7 +213,7 @@ def test_the_time_left_leaves_out_compiling(photos, monkeypatch, capsys):
 
 
 def test_long_epochs_are_saved_by_the_clock(photos, unbroken, monkeypatch):
-    monkeypatch.setattr(completion, "_SECONDS_BETWEEN_SAVES", -1)
+    monkeypatch.setattr(training, "_SECONDS_BETWEEN_SAVES", -1)
     during_step(monkeypatch, 6, sys.exit)
     with pytest.raises(SystemExit):
         train(photos, out="run")

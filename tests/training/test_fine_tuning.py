@@ -9,15 +9,16 @@ from samples import COLOURS, make_images, untrained_model, write_folders
 
 import plainnet
 from plainnet.data.known import imagenet_classes
-from plainnet.training.loop import Trainer
-from plainnet.training.loss import Loss
+from plainnet.tasks import CrossEntropy
+from plainnet.training.train import Trainer
 
 
 @pytest.fixture
 def public(monkeypatch):
     """A small stand-in for the public VGG16."""
-    model, asked = untrained_model("vgg16", ["a", "b"], size=72, width=0.125, dense=(32, 32)), []
-    monkeypatch.setattr("plainnet.training.run.load_public", lambda name: asked.append(name) or deepcopy(model))
+    model = untrained_model("vgg16", ["a", "b"], size=72, width=0.125, dense=(32, 32))
+    asked = []
+    monkeypatch.setattr("plainnet.training.setup.load_public", lambda name: asked.append(name) or deepcopy(model))
     model.asked = asked
     return model
 
@@ -60,10 +61,10 @@ def test_fine_tuning_resumes_to_the_same_file(trained, large, monkeypatch, stop)
     whole = plainnet.train(large, weights="start.safetensors", epochs=2, out="whole")
     assert torch.equal(whole.net.layer("bn1_1").running_mean, start.net.layer("bn1_1").running_mean)
 
-    def interrupted(self, history, advance, run_epoch=Trainer.run_epoch):
-        if len(history) == stop:
+    def interrupted(self, advance, run_epoch=Trainer.run_epoch):
+        if len(self.history) == stop:
             raise KeyboardInterrupt
-        return run_epoch(self, history, advance)
+        return run_epoch(self, advance)
 
     with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
         patches.setattr(Trainer, "run_epoch", interrupted)
@@ -88,7 +89,8 @@ def test_a_rare_class_is_learnt_and_counted(tmp_path):
 
 
 def test_the_loss_of_even_classes_is_pytorchs():
-    logits, labels = torch.randn(12, 3), torch.arange(12) % 3
+    logits = torch.randn(12, 3)
+    labels = torch.arange(12) % 3
     expected = torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.2)
     for balanced in (False, True):
-        torch.testing.assert_close(Loss(labels, 3, balanced, logits.device)(logits, labels, 0.2), expected)
+        torch.testing.assert_close(CrossEntropy(labels, 3, balanced, logits.device)(logits, labels, 0.2), expected)

@@ -10,7 +10,7 @@ from sklearn.datasets import load_sample_images
 
 import plainnet
 from plainnet.nets.architectures import ARCHITECTURES
-from plainnet.training import plan
+from plainnet.training import setup
 
 CLASSES = ("a", "b", "c", "d")
 
@@ -29,7 +29,7 @@ def real_images(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_checkpoints(monkeypatch):
-    monkeypatch.setattr("plainnet.training.folder.RunFolder.write_checkpoint", lambda *arguments: None)
+    monkeypatch.setattr("plainnet.training.run_folder.RunFolder.write_checkpoint", lambda *arguments: None)
 
 
 def train(data, **settings):
@@ -79,7 +79,7 @@ def test_a_flat_loss_is_diagnosed(real_images, capsys):
 def test_a_batch_run_in_parts_gives_the_same_update(real_images, monkeypatch):
     settings = {"arch": "alexnet_cifar", "recipe": "classic", "epochs": 2, "dropout": 0, "width": 0.25}
     whole = train(real_images, **settings)
-    monkeypatch.setattr(plan, "_ACTIVATION_BYTES_PER_PASS", 1_000_000)
+    monkeypatch.setattr(setup, "_ACTIVATION_BYTES_PER_PASS", 1_000_000)
     parts = train(real_images, **settings)
     assert '"images_per_pass": 3' in (parts.run / "settings.json").read_text()
     torch.testing.assert_close(parts.net.state_dict(), whole.net.state_dict())

@@ -8,18 +8,18 @@ from samples import make_images, write_folders
 from torch import nn
 
 import plainnet
-from plainnet.training.history import Epoch, rate_factor
-from plainnet.training.initialisation import initialise
-from plainnet.training.optimisers import PaperSGD
+from plainnet.training.init import initialise, transfer
+from plainnet.training.optim import PaperSGD, rate_factor
 from plainnet.training.recipes import ALEXNET_PAPER
-from plainnet.training.transfer import transfer
+from plainnet.training.run_folder import Epoch
 
 train = partial(plainnet.train, device="cpu", quiet=True)
 
 
 def test_the_update_rule_worked_by_hand():
     weight = nn.Parameter(torch.tensor(2.0, dtype=torch.float64))
-    optimiser, weight.grad = PaperSGD([weight], 0.01, 0.9, 0.0005), torch.tensor(3.0, dtype=torch.float64)
+    optimiser = PaperSGD([weight], 0.01, 0.9, 0.0005)
+    weight.grad = torch.tensor(3.0, dtype=torch.float64)
     optimiser.step()  # v = -0.0005 * 0.01 * 2 - 0.01 * 3 = -0.03001
     assert weight.item() == pytest.approx(1.96999, abs=1e-12)
     optimiser.param_groups[0]["lr"] = 0.001
@@ -28,9 +28,10 @@ def test_the_update_rule_worked_by_hand():
 
 
 def test_the_rate_is_divided_by_ten_when_validation_stalls_three_times_at_most():
-    accuracies, recipe = [0.1, 0.2, 0.2, 0.1, 0.3] + [0.3] * 15, replace(ALEXNET_PAPER, epochs=20)
-    same = {"epoch": 0, "learning_rate": 0, "train_loss": 1, "train_top1": 0, "validation_loss": 1, "seconds": 0}
-    history = [Epoch(validation_top1=top1, **same) for top1 in accuracies]
+    accuracies = [0.1, 0.2, 0.2, 0.1, 0.3] + [0.3] * 15
+    recipe = replace(ALEXNET_PAPER, epochs=20)
+    same = {"epoch": 0, "learning_rate": 0, "train_loss": 1, "train_metric": 0, "validation_loss": 1, "seconds": 0}
+    history = [Epoch(validation_metric=top1, **same) for top1 in accuracies]
     factors = [rate_factor(recipe, epoch, 20, history[:epoch]) for epoch in range(20)]
     assert factors == pytest.approx([1] * 8 + [0.1] * 3 + [0.01] * 3 + [0.001] * 6)
 
@@ -45,7 +46,8 @@ def test_alexnets_initialisation():
 
 def test_a_paper_run_records_its_pixel_scale_crops_and_options(photos):
     model = train(photos, arch="vgg11", recipe="paper", epochs=1, scale=(80, 120), size=70, width=0.125, dense=[8])
-    loaded, settings = plainnet.load(model.run), json.loads((model.run / "settings.json").read_text())
+    loaded = plainnet.load(model.run)
+    settings = json.loads((model.run / "settings.json").read_text())
     assert (loaded.preprocessing.scales, loaded.preprocessing.std) == ((80, 120), (1 / 255,) * 3)
     assert loaded.options.given() == {"size": 70, "width": 0.125, "dense": (8,)}
     assert settings["recipe"]["augmentation"]["mirror"] == "random"
@@ -65,15 +67,16 @@ def shallow(photos, tmp_path_factory):
 
 def test_a_deeper_vgg_takes_the_first_four_convolutions_and_the_dense_layers(shallow):
     net = plainnet.build("vgg16_cifar", 3, **shallow.options.given())
-    transfer(shallow, net, shallow.classes, as_in_the_paper=True)
+    transfer(shallow, net, shallow.classes, ALEXNET_PAPER.copied_convs)
     layers = {**shallow.net.layers(nn.Conv2d), **shallow.net.layers(nn.Linear)}
     copied = [name for name, layer in layers.items() if torch.equal(layer.weight, net.layer(name).weight)]
     assert copied == ["conv1_1", "conv2_1", "conv3_1", "conv3_2", "fc6", "fc7"]
 
 
 def test_otherwise_the_deeper_vgg_starts_as_the_same_function(shallow):
-    net, x = plainnet.build("vgg19_cifar", 3, **shallow.options.given()).eval(), torch.randn(2, 3, 32, 32)
-    transfer(shallow, net, shallow.classes[::-1], as_in_the_paper=False)
+    net = plainnet.build("vgg19_cifar", 3, **shallow.options.given()).eval()
+    x = torch.randn(2, 3, 32, 32)
+    transfer(shallow, net, shallow.classes[::-1], None)
     torch.testing.assert_close(net(x), shallow.net(x).flip(1))
 
 

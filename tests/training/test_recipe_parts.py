@@ -4,10 +4,10 @@ from float64_reference import relative_error
 from torch.nn import functional as F
 
 import plainnet
-from plainnet.training.history import rate_factor
-from plainnet.training.initialisation import initialise
+from plainnet.training.init import initialise
 from plainnet.training.muon import Muon, orthogonalise
-from plainnet.training.recipes import CLASSIC, TUNED, TUNED_FOR_KNOWN_SETS, TUNED_UNNORMALISED, adapt_recipe
+from plainnet.training.optim import rate_factor
+from plainnet.training.recipes import CLASSIC, TUNED, TUNED_FOR_KNOWN_SETS, TUNED_UNNORMALISED, scaled
 
 
 def by_singular_values(matrix):
@@ -27,7 +27,9 @@ def test_orthogonalising_applies_the_polynomial_to_each_singular_value(shape, dt
 
 def test_muon_steps_by_the_formula():
     weight = torch.nn.Parameter(torch.randn(9, 4, 3, 3))
-    muon, expected, velocity = Muon([{"params": [weight]}], 0.1, 0.6, torch.float32), weight.detach().double(), 0
+    muon = Muon([{"params": [weight]}], 0.1, 0.6, torch.float32)
+    expected = weight.detach().double()
+    velocity = 0
     for gradient in torch.randn(3, *weight.shape):
         velocity = 0.6 * velocity + gradient
         update = by_singular_values((gradient + 0.6 * velocity).flatten(1)).view(weight.shape)
@@ -38,7 +40,8 @@ def test_muon_steps_by_the_formula():
 
 
 def test_the_first_layer_whitens_and_is_frozen():
-    net, images = plainnet.build("vgg11_cifar"), F.avg_pool2d(torch.randn(50, 3, 33, 33), 2, 1) * 4
+    net = plainnet.build("vgg11_cifar")
+    images = F.avg_pool2d(torch.randn(50, 3, 33, 33), 2, 1) * 4
     initialise(net, "whitened", images)
     responses = F.conv2d(images, net.features[0].weight).transpose(0, 1).flatten(1)
     torch.testing.assert_close(responses[:54:2].cov(), torch.eye(27), atol=0.02, rtol=0)
@@ -47,7 +50,8 @@ def test_the_first_layer_whitens_and_is_frozen():
 
 
 def test_grey_images_leave_no_silent_filter():
-    net, images = plainnet.build("vgg11_cifar"), torch.randn(20, 1, 32, 32).expand(-1, 3, -1, -1)
+    net = plainnet.build("vgg11_cifar")
+    images = torch.randn(20, 1, 32, 32).expand(-1, 3, -1, -1)
     initialise(net, "whitened", images)
     assert net.features[:2](images).std((0, 2, 3)).min() > 0.25
 
@@ -59,7 +63,8 @@ def test_schedules():
 
 
 def test_without_batch_norm_every_layer_starts_at_its_scale():
-    net, x = plainnet.build("alexnet_cifar").eval(), torch.randn(8, 3, 32, 32)
+    net = plainnet.build("alexnet_cifar").eval()
+    x = torch.randn(8, 3, 32, 32)
     initialise(net, "unit_variance", x)
     deviations = {}
     for name in ("conv2", "conv5", "fc7"):
@@ -71,12 +76,12 @@ def test_without_batch_norm_every_layer_starts_at_its_scale():
 
 
 def test_longer_runs_take_smaller_steps_and_more_augmentation():
-    recipes = [adapt_recipe(TUNED_FOR_KNOWN_SETS, 50_000, 32, True, epochs) for epochs in (1, 8, 20, 50, 1000)]
+    recipes = [scaled(TUNED_FOR_KNOWN_SETS, {"epochs": epochs}, 50_000, 32) for epochs in (1, 8, 20, 50, 1000)]
     rates = [recipe.learning_rate for recipe in recipes]
     changes = [(recipe.augmentation.shift, recipe.augmentation.cutout) for recipe in recipes]
     assert rates == sorted(rates, reverse=True) and rates[0] == rates[1] > rates[2]
     assert changes == sorted(changes) and changes[0] == (2, 0) and changes[-1] == (4, 14)
-    assert adapt_recipe(TUNED_FOR_KNOWN_SETS, 500, 32, True, 20).augmentation.cutout == 0
+    assert scaled(TUNED_FOR_KNOWN_SETS, {"epochs": 20}, 500, 32).augmentation.cutout == 0
 
 
 def test_a_stack_is_orthogonalised_as_its_matrices_are():

@@ -13,9 +13,9 @@ from samples import make_images, snapshot, write_cifar_binary, write_folders
 
 import plainnet
 from plainnet import PlainnetError
-from plainnet.training import completion
-from plainnet.training.folder import RunFolder
-from plainnet.training.loop import Trainer
+from plainnet.training import train as training
+from plainnet.training.run_folder import RunFolder
+from plainnet.training.train import Trainer
 
 train = partial(plainnet.train, device="cpu", quiet=True)
 
@@ -32,7 +32,8 @@ def same_weights(*runs):
 
 def stop_at(monkeypatch, owner, method, call):
     """Interrupt the `call`th call of a method, before it does anything."""
-    original, calls = getattr(owner, method), iter(range(1, 99))
+    original = getattr(owner, method)
+    calls = iter(range(1, 99))
 
     def interrupted(*args, **kwargs):
         if next(calls) == call:
@@ -60,7 +61,7 @@ def test_the_callers_state_is_left_alone(photos):
 
 @pytest.mark.parametrize(
     ("owner", "method", "call"),
-    [(Trainer, "run_epoch", 1), (Trainer, "_validate", 2), (RunFolder, "write_history", 3), (completion, "score", 1)],
+    [(Trainer, "run_epoch", 1), (Trainer, "validate", 2), (RunFolder, "write_history", 3), (training, "score", 1)],
 )
 def test_a_resumed_run_equals_an_unbroken_one(trained, photos, monkeypatch, owner, method, call):
     stop_at(monkeypatch, owner, method, call)
@@ -109,10 +110,10 @@ def test_resuming_a_finished_run_changes_nothing(trained):
 def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_state(photos, monkeypatch):
     run_epoch = Trainer.run_epoch
 
-    def poisoned(self, history, advance):
-        if history:
+    def poisoned(self, advance):
+        if self.history:
             self.model.net.features[4].weight.data[0, 0, 1, 1] = torch.nan
-        return run_epoch(self, history, advance)
+        return run_epoch(self, advance)
 
     monkeypatch.setattr(Trainer, "run_epoch", poisoned)
     with pytest.raises(PlainnetError, match=r"diverged in epoch 2.*NaN.*after epoch 1.*--learning-rate"):
@@ -152,8 +153,9 @@ def test_two_commands_cannot_share_a_run(photos):
 
 
 def test_test_data_never_steers_a_run(tmp_path, monkeypatch):
-    scored, score = [], completion.score
-    monkeypatch.setattr(completion, "score", lambda *args, **kwargs: scored.append(args) or score(*args, **kwargs))
+    scored = []
+    score = training.score
+    monkeypatch.setattr(training, "score", lambda *args, **kwargs: scored.append(args) or score(*args, **kwargs))
     images, labels = make_images(9, seed=1)
     for name, test in (("honest", (images, labels)), ("scrambled", (255 - images[:5], labels[1:6]))):
         train(write_cifar_binary(tmp_path / "data" / name, make_images(30), test), epochs=2, out=name)
@@ -203,3 +205,19 @@ def test_a_bare_script_needs_no_guard(photos):
 
 def test_digits_are_learnt():
     assert train("digits", epochs=2).result.top1 > 0.95
+
+
+def split_of(model):
+    return json.loads((model.run / "splits.json").read_text())["rows"]
+
+
+def test_a_recorded_split_is_held_out_again_whatever_the_seed(trained, photos):
+    trained.save("alone.safetensors")
+    brief = partial(train, epochs=1, width=0.125, seed=7, split="alone.safetensors")
+    assert split_of(brief(photos)) == split_of(trained)
+
+    write_folders(Path(shutil.copytree(photos, "grown")), *make_images(6, seed=3), ["red/new", "green/new", "blue/new"])
+    grown = brief("grown")
+    assert (grown.provenance.split.test, len(split_of(grown)["train"])) == (trained.provenance.split.test, 43 + 6)
+    with pytest.raises(PlainnetError, match="none of the test images"):
+        brief(write_folders(Path("other"), *make_images(30, seed=9)))

@@ -5,12 +5,13 @@ import torch
 from torch.nn import functional as F
 
 import plainnet
-from plainnet.training.initialisation import initialise
+from plainnet.training.init import initialise
 from plainnet.training.symmetry import Twins
 
 
 def symmetric_network(name, channels=3, **options):
-    net, images = plainnet.build(name, **options), F.avg_pool2d(torch.randn(20, channels, 33, 33), 2, 1) * 4
+    net = plainnet.build(name, **options)
+    images = F.avg_pool2d(torch.randn(20, channels, 33, 33), 2, 1) * 4
     initialise(net, "whitened", images.expand(-1, 3, -1, -1), symmetric=True)
     return net
 
@@ -27,7 +28,8 @@ def symmetric_network(name, channels=3, **options):
 )
 def test_shared_gradients_are_those_of_the_batch_and_its_mirror_image(name, options):
     net = symmetric_network(name, **options).double().eval()  # batch statistics would differ between the two
-    x, labels = torch.randn(2, 3, *[net.architecture.size] * 2).double(), torch.tensor([1, 2])
+    x = torch.randn(2, 3, *[options.get("size", 32)] * 2).double()
+    labels = torch.tensor([1, 2])
     trained = [parameter for parameter in net.parameters() if parameter.requires_grad]
     torch.testing.assert_close(net(x), net(x.flip(3)))
     both = torch.autograd.grad(F.cross_entropy(net(torch.cat([x, x.flip(3)])), labels.repeat(2)), trained)
@@ -37,7 +39,8 @@ def test_shared_gradients_are_those_of_the_batch_and_its_mirror_image(name, opti
 
 
 def test_a_mirrored_run_gives_a_plain_network_that_answers_both_sides_alike(photos):
-    x, gaps = torch.randn(4, 3, 32, 32), {}
+    x = torch.randn(4, 3, 32, 32)
+    gaps = {}
     for symmetric in (None, False):
         model = plainnet.train(photos, epochs=2, width=0.25, mirror=True, symmetric=symmetric, quiet=True)
         plain = plainnet.build("vgg11_cifar", 3, width=0.25).eval()

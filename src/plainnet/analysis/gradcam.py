@@ -14,14 +14,14 @@ from torch.nn import functional as F
 
 from plainnet.arguments import type_checked
 from plainnet.data.images import ImageSource
-from plainnet.errors import PlainnetError
+from plainnet.errors import PlainnetError, UnknownLevelsError
 from plainnet.files import write_file
 from plainnet.model import Model
+from plainnet.model.infer import expand, levels_of, with_levels
 from plainnet.model.loading import ModelSource, as_model
-from plainnet.model.model import checked_logits
-from plainnet.model.stream import expand, map_batches
-from plainnet.nets.layers import unroll
+from plainnet.nets.layers import ACTIVATIONS, output_shapes
 from plainnet.nets.taps import Taps
+from plainnet.options import Runtime
 from plainnet.outputs import MAKER, output_path
 from plainnet.parallel import shared
 
@@ -46,7 +46,8 @@ class Explanation:
 
         grey = np.asarray(Image.fromarray(self.pixels).convert("L"))[..., None]
         heated = 0.45 * grey + 0.55 * colormaps["inferno"](self.heat, bytes=True)[..., :3]
-        both, zoom = np.hstack([self.pixels, heated.round().astype(np.uint8)]), -(-_SMALLEST_PICTURE // len(self.heat))
+        both = np.hstack([self.pixels, heated.round().astype(np.uint8)])
+        zoom = -(-_SMALLEST_PICTURE // len(self.heat))
         return Image.fromarray(both.repeat(zoom, 0).repeat(zoom, 1))
 
     @type_checked()
@@ -68,31 +69,36 @@ def explain(
     threads: int | None = None,
 ) -> Explanation:
     """The evidence for `label` (a name, wnid or index; by default the likeliest class) in the maps of `layer`."""
-    model, images = as_model(model), expand(image)
+    model = as_model(model)
+    images = expand(image)
     if len(images) != 1 or images[0].in_folder:
         raise PlainnetError("explain takes one image, not a folder or a list.")
     labels = None if label is None else torch.tensor([_index(model, label)])
-    ((_, pixels),) = map_batches(lambda views: views, images, model.preprocessing, 1)
-    return explain_batch(model, pixels, labels, layer, precision, threads)[0]
+    runtime = Runtime(precision=precision, threads=threads)
+    try:
+        pixels = model.preprocessing.pixels([image := images[0].source])
+    except UnknownLevelsError:
+        pixels = with_levels(model, levels_of(images, runtime)).preprocessing.pixels([image])
+    return explain_batch(model, pixels, labels, layer, runtime)[0]
 
 
 def explain_batch(
-    model: Model, pixels: Tensor, labels: Tensor | None, layer: str | None, precision: str, threads: int | None
+    model: Model, pixels: Tensor, labels: Tensor | None, layer: str | None, runtime: Runtime
 ) -> list[Explanation]:
     """Gradients go only as far as the layer's maps, so the weights may be frozen and are left as they were."""
     layer = _choose_layer(model, layer)
-    taps = model.accelerated(Taps(model.net, [layer, list(model.net.layer_paths)[-1]]), precision, len(pixels))
+    taps = model.accelerated(Taps(model.net, [layer, list(model.net.layers(nn.Module))[-1]]), runtime, len(pixels))
     before, after = taps.stretches.values()
-    with torch.inference_mode(False), model.inference(precision, threads), shared(_frozen, model.net):
+    with torch.inference_mode(False), model.inference(runtime), shared(_frozen, model.net):
         maps = before(model.inputs(pixels)).requires_grad_()
         with torch.enable_grad():
-            logits = checked_logits(after(maps))
+            logits = model.checked(after(maps))
             labels = logits.argmax(1) if labels is None else labels.clone()
             (gradients,) = torch.autograd.grad(logits.gather(1, labels[:, None]).sum(), maps)
         heat = (gradients.mean((2, 3), keepdim=True) * maps).sum(1, keepdim=True).relu()
         heat = F.interpolate(heat, pixels.shape[1:3], mode="bilinear")[:, 0].cpu()
         heat /= heat.amax((1, 2), keepdim=True).clamp(min=1e-30)
-        probabilities = logits.softmax(1)
+        probabilities = model.task.activate(logits)
     return [
         Explanation(
             label=model.classes[index],
@@ -124,12 +130,13 @@ def _index(model: Model, label: str | int) -> int:
 
 def _choose_layer(model: Model, name: str | None) -> str:
     """By default the last activation whose maps are large enough to show a place."""
-    architecture = model.net.architecture
-    layers, average, _ = unroll(architecture, 1)
+    layers = model.net.describe()
+    shapes = output_shapes(layers, model.preprocessing.size)
+    maps = [(layer, shape[-1]) for layer, shape in zip(layers, shapes, strict=True) if len(shape) > 1]
     if name is None:
-        activations = [layer for layer in layers if layer.kind == architecture.activation]
-        return ([layer for layer in activations if layer.shape[-1] >= _SMALLEST_MAP] or activations[:1])[-1].name
-    if name not in (names := [layer.name for layer in (*layers, average)]):
+        activations = [(layer.name, side) for layer, side in maps if layer.kind in ACTIVATIONS] or [(layers[0].name, 0)]
+        return next((name for name, side in reversed(activations) if side >= _SMALLEST_MAP), activations[0][0])
+    if name not in (names := [layer.name for layer, _ in maps]):
         raise PlainnetError(
             f"Grad-CAM needs a layer with maps, and {name!r} is not one. Choose from: {', '.join(names)}."
         )

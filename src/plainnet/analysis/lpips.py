@@ -12,16 +12,17 @@ from plainnet.analysis.perceptual import check_images
 from plainnet.arguments import type_checked
 from plainnet.cache import cache_folder
 from plainnet.data.known import LPIPS_WEIGHTS
-from plainnet.engine import PRECISIONS, accelerate, cuda
+from plainnet.engine import accelerate, cuda
 from plainnet.engine.distance import unit_distance
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.files import user_path
 from plainnet.model import Model
 from plainnet.model.checkpoints import read_pytorch_file
 from plainnet.model.loading import ModelSource, as_model, load_public
-from plainnet.nets.architectures import Architecture, find_architecture
-from plainnet.nets.layers import minimum_size
+from plainnet.nets.architectures import find_architecture
+from plainnet.nets.layers import minimum_size, unroll, up_to
 from plainnet.nets.taps import Taps
+from plainnet.options import PRECISIONS
 
 _BACKBONES = {"vgg": "vgg16", "alex": "alexnet"}
 _CHANNELS = {
@@ -63,15 +64,16 @@ class LPIPS(nn.Module):
         linear = _read_linear_layers(_fetch(net) if weights is None else user_path(weights), net)
 
         model = load_public(_BACKBONES[net]) if backbone is None else as_model(backbone)
-        architecture = find_architecture(_BACKBONES[net])
-        if not _has_features_of(model.net.architecture, architecture):
+        deepest = list(self.channels)[-1]
+        layers = up_to(unroll(find_architecture(_BACKBONES[net]), 1), deepest)
+        if up_to(model.net.describe(), deepest) != layers:
             raise PlainnetError(f"The backbone of LPIPS({net!r}) must have the convolutions of {_BACKBONES[net]}.")
         # In float16 the gradient of a mean over so many pixels would vanish.
         if torch.cuda.is_available() and cuda.sixteen_bit_type() is torch.float16 and precision == "fast":
             precision = "exact"
         self.precision = precision
         self.taps = accelerate(Taps(model.net, self.channels), precision, frozen=True)
-        self.minimum_size = minimum_size(architecture, list(self.channels)[-1])
+        self.minimum_size = minimum_size(layers)
 
         device = next(model.net.parameters()).device
         mean, std = torch.tensor([_MEAN, _STD], device=device).view(2, 3, 1, 1)
@@ -92,10 +94,6 @@ class LPIPS(nn.Module):
     def _normalise(self, images: Tensor) -> Tensor:
         x = torch.addcmul(self.offset, images.to(self.gain.dtype), self.gain)
         return x.contiguous(memory_format=torch.channels_last)
-
-
-def _has_features_of(own: Architecture, wanted: Architecture) -> bool:
-    return (own.stages, own.activation, own.batch_norm) == (wanted.stages, wanted.activation, wanted.batch_norm)
 
 
 def _fetch(net: str) -> Path:

@@ -1,23 +1,25 @@
 """Feature and Gram losses (Gatys et al., 2016; Johnson et al., 2016)."""
 
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from plainnet.arguments import type_checked
+from plainnet.data.preprocessing import from_rgb
 from plainnet.engine import accelerate
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.model import Model
 from plainnet.model.loading import ModelSource, as_model
-from plainnet.nets.builder import Network
-from plainnet.nets.layers import minimum_size
+from plainnet.nets.layers import ACTIVATIONS, Layer, minimum_size, up_to
 from plainnet.nets.taps import Taps
 
 Layers = str | Iterable[str] | Mapping[str, float]
 _DISTANCES = {"l2": F.mse_loss, "l1": F.l1_loss}
-_SLIGHT_OVERSHOOT, _WILD_OVERSHOOT = 0.25, 16.0
+_SLIGHT_OVERSHOOT = 0.25
+_WILD_OVERSHOOT = 16.0
 
 
 class PerceptualLoss(nn.Module):
@@ -44,13 +46,15 @@ class PerceptualLoss(nn.Module):
         super().__init__()
         check_choice("distance", distance, _DISTANCES)
         model = as_model(model)
-        self.layers = _weights(_stage_ends(model.net) if layers is None and gram_layers is None else layers)
-        self.gram_layers, self.distance = _weights(gram_layers), distance
+        described = model.net.describe()
+        self.layers = _weights(_stage_ends(described) if layers is None and gram_layers is None else layers)
+        self.gram_layers = _weights(gram_layers)
+        self.distance = distance
         for name in self.gram_layers:
-            check_choice("Gram layer", name, [n for n, path in model.net.layer_paths.items() if "features" in path])
+            check_choice("Gram layer", name, [layer.name for layer in described if layer.path.startswith("features")])
         self.taps = accelerate(Taps(model.net, [*self.layers, *self.gram_layers]), precision, frozen=True)
         deepest = list(self.taps.stretches)[-1].removeprefix("to_")
-        self.minimum_size = minimum_size(model.net.architecture, deepest)
+        self.minimum_size = minimum_size(up_to(described, deepest))
         for name in ("mean", "std"):
             figures = torch.tensor(getattr(model.preprocessing, name), device=next(model.net.parameters()).device)
             self.register_buffer(name, figures.view(3, 1, 1))
@@ -58,7 +62,10 @@ class PerceptualLoss(nn.Module):
     def forward(self, images: Tensor, targets: Tensor) -> Tensor:
         """A float32 scalar. One target may serve a whole batch, and Gram layers alone allow it another size."""
         check_images("PerceptualLoss", images, targets, self.minimum_size, same_size=bool(self.layers))
-        ours, theirs = (self.taps((batch.to(self.mean.dtype) - self.mean) / self.std) for batch in (images, targets))
+        ours, theirs = (
+            self.taps(from_rgb((batch.to(self.mean.dtype) - self.mean) / self.std, self.taps))
+            for batch in (images, targets)
+        )
         with torch.autocast(images.device.type, enabled=False):  # 16-bit sums over a whole map overflow
             terms = [(weight, _widen(ours[name]), _widen(theirs[name])) for name, weight in self.layers.items()]
             terms += [(weight, _gram(ours[name]), _gram(theirs[name])) for name, weight in self.gram_layers.items()]
@@ -106,9 +113,10 @@ def _weights(layers: Layers | None) -> dict[str, float]:
     return dict.fromkeys([layers] if isinstance(layers, str) else layers or (), 1.0)
 
 
-def _stage_ends(net: Network) -> list[str]:
-    stages = [stage for stage in net.architecture.stages if stage.convs][:4]
-    return [stage.convs[-1].name.replace("conv", net.architecture.activation) for stage in stages]
+def _stage_ends(layers: list[Layer]) -> list[str]:
+    """The last activation before each of the first four pools."""
+    marks = [layer for layer in layers if layer.kind in (*ACTIVATIONS, "pool")]
+    return [layer.name for layer, after in pairwise(marks) if layer.kind != "pool" and after.kind == "pool"][:4]
 
 
 def _widen(values: Tensor) -> Tensor:

@@ -1,12 +1,10 @@
 """The papers' test protocols: which views of an image a network sees, and how its answers are averaged."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby, islice, product
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import product
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from plainnet.data.images import ImageSource, open_image
@@ -14,20 +12,13 @@ from plainnet.data.preprocessing import LARGEST_SCALE, Preprocessing, centre
 from plainnet.engine import accelerate
 from plainnet.errors import ChangedImageError, PlainnetError
 from plainnet.model import Model
-from plainnet.model.model import checked_logits
-from plainnet.model.stream import images_per_batch
-from plainnet.nets.builder import Network
-from plainnet.nets.layers import unroll
-from plainnet.parallel import in_parallel
+from plainnet.model.infer import Inferred, Views, infer
+from plainnet.nets.layers import output_shapes
+from plainnet.nets.network import Network
+from plainnet.options import Runtime
 
 PROTOCOLS = ("center", "flip", "ten-crop", "dense", "multi-crop")
 _GRID = 5
-
-
-class View(NamedTuple):
-    image: int
-    weight: float
-    pixels: np.ndarray
 
 
 def papers_scales(preprocessing: Preprocessing) -> tuple[int, ...]:
@@ -35,7 +26,8 @@ def papers_scales(preprocessing: Preprocessing) -> tuple[int, ...]:
     low, high = preprocessing.scales or (preprocessing.size, preprocessing.size)
     if low == high:
         step = round(32 * preprocessing.size / 224)
-        low, high = max(preprocessing.size, low - step), high + step
+        low = max(preprocessing.size, low - step)
+        high = high + step
     return tuple(dict.fromkeys((low, preprocessing.test_scale, high)))
 
 
@@ -72,9 +64,10 @@ def _crops(image: np.ndarray, corners: Counter[tuple[int, ...]], size: int) -> l
     return [(count, image[top : top + size, left : left + size]) for (top, left), count in corners.items()]
 
 
-def dense_logits(net: Network, images: Tensor) -> Tensor:
+def dense_logits(net: Network, images: Tensor, size: int) -> Tensor:
     """VGG, section 3.2: the dense layers act as convolutions on the whole last map, and their scores are averaged."""
-    side = unroll(net.architecture, 1)[0][-1].shape[-1]  # of the last map, for an input of the training size
+    features = [layer for layer in net.describe() if layer.path.startswith("features")]
+    side = output_shapes(features, size)[-1][-1]  # of the last map, for an input of the training size
     maps = net.features(images)
     # (image, row, column, channel, side, side)
     windows = maps.unfold(2, side, 1).unfold(3, side, 1).permute(0, 2, 3, 1, 4, 5)
@@ -82,47 +75,28 @@ def dense_logits(net: Network, images: Tensor) -> Tensor:
     return scores.unflatten(0, (len(images), -1)).mean(1)
 
 
-def probabilities(
-    model: Model,
-    images: Sequence[ImageSource],
-    protocol: str,
-    scales: Sequence[int],
-    precision: str,
-    threads: int | None,
-    advance: Callable[[int], None],
-) -> Tensor:
-    """(images, classes): the softmax, averaged over views and scales. Zeros for an image that has changed or gone."""
-    total, done = torch.zeros(len(images), len(model.classes)), 0
-    net = accelerate(model.net, precision)
-    with model.inference(precision, threads):
-        for batch in _batches(_all_views(images, model.preprocessing, protocol, scales)):
-            inputs = model.inputs(torch.from_numpy(np.stack([view.pixels for view in batch])))
-            logits = checked_logits(dense_logits(net, inputs) if protocol == "dense" else net(inputs))
-            weights = torch.tensor([view.weight for view in batch])
-            total.index_add_(0, torch.tensor([view.image for view in batch]), logits.softmax(1) * weights[:, None])
-            advance(batch[-1].image - done)
-            done = batch[-1].image
-    return total
+def run_protocol(
+    model: Model, images: Sequence[ImageSource], protocol: str, scales: Sequence[int], runtime: Runtime
+) -> Iterator[Inferred]:
+    """Activated outputs, averaged over views and scales. An image that has changed or gone is skipped."""
+    net = accelerate(model.net, runtime.precision)
+    preprocessing = model.preprocessing
 
+    def forward(inputs: Tensor) -> Tensor:
+        logits = dense_logits(net, inputs, preprocessing.size) if protocol == "dense" else net(inputs)
+        return model.task.activate(model.checked(logits))
 
-def _all_views(
-    images: Sequence[ImageSource], preprocessing: Preprocessing, protocol: str, scales: Sequence[int]
-) -> Iterator[View]:
-    def at_each_scale(source: ImageSource) -> list[np.ndarray]:
+    def all_views(source: ImageSource) -> Views:
         try:
             decoded = np.asarray(open_image(source, preprocessing.levels, max(scales))) if len(scales) > 1 else source
-            return [preprocessing.rescale(decoded, scale) for scale in scales]
-        except ChangedImageError:
-            return []
+            counted = [
+                view
+                for scale in scales
+                for view in views(preprocessing.rescale(decoded, scale), preprocessing, protocol)
+            ]
+        except ChangedImageError as error:
+            return error
+        whole = sum(count for count, _ in counted)
+        return [(count / whole, pixels) for count, pixels in counted]
 
-    for index, rescaled in enumerate(in_parallel(at_each_scale, images, torch.get_num_threads())):
-        for image in rescaled:
-            counted = views(image, preprocessing, protocol)
-            whole = len(scales) * sum(count for count, _ in counted)
-            yield from (View(index, count / whole, pixels) for count, pixels in counted)
-
-
-def _batches(all_views: Iterable[View]) -> Iterator[list[View]]:
-    for (height, width, _), alike in groupby(all_views, lambda view: view.pixels.shape):
-        while batch := list(islice(alike, images_per_batch(height, width))):
-            yield batch
+    return infer(model, forward, images, all_views, runtime)

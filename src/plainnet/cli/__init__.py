@@ -51,7 +51,7 @@ def _run_together() -> None:
     if not sys.argv[1:] or sys.argv[1] not in _SHARED_COMMANDS:
         raise PlainnetError(f"Only these commands run in several processes: {', '.join(_SHARED_COMMANDS)}.")
     with processes.joined(), ExitStack() as hidden:
-        if processes.team().rank:
+        if processes.world().rank:
             hidden.enter_context(redirect_stdout(hidden.enter_context(open(os.devnull, "w", encoding="utf-8"))))  # noqa: PTH123
         try:
             app(_arguments(), prog_name="plainnet")

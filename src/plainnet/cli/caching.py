@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 
 from plainnet import cache
-from plainnet.data.known import ALEXNET_WEIGHTS, DOWNLOADS
+from plainnet.data.known import ALEXNET_WEIGHTS, DOWNLOADS, LPIPS_WEIGHTS
 from plainnet.files import PARTIAL_SUFFIX
 from plainnet.terminal import file_size, printable, say, warn
 
@@ -14,7 +14,8 @@ def show_cache(clear: bool, as_json: bool) -> None:
     if clear:
         gone = [entry for entry in _entries() if cache.discard(entry.path)]
         say(f"Removed {file_size(sum(entry.size for entry in gone))}.")
-    entries, folder = _entries(), cache.cache_folder()
+    entries = _entries()
+    folder = cache.cache_folder()
     if clear and entries:
         warn("What is left is in use by another command, or cannot be removed.")
     total = sum(entry.size for entry in entries)
@@ -24,9 +25,8 @@ def show_cache(clear: bool, as_json: bool) -> None:
         return
     sizes: dict[str, int] = defaultdict(int)
     for entry in entries:
-        sizes[f"{entry.kind} of {entry.source}" if entry.kind == cache.STORES and entry.source else entry.kind] += (
-            entry.size
-        )
+        name = f"{entry.kind} of {entry.source}" if entry.kind == cache.STORES and entry.source else entry.kind
+        sizes[name] += entry.size
     print(printable(f"{folder} holds {file_size(total)}"))
     for name, size in sizes.items():
         print(printable(f"{file_size(size):>11}  {name}"))
@@ -36,9 +36,10 @@ def show_cache(clear: bool, as_json: bool) -> None:
 def _entries() -> list[cache.Entry]:
     root = cache.cache_folder()
     downloads: list[cache.Entry] = []
-    places = {f"data/{name}": (name, download) for name, download in DOWNLOADS.items()}
-    for folder, (name, download) in (places | {"weights": ("alexnet", ALEXNET_WEIGHTS)}).items():
+    places = {name: (f"data/{name}/", download) for name, download in DOWNLOADS.items()}
+    places |= {"alexnet": ("weights/", ALEXNET_WEIGHTS), "lpips": ("weights/lpips-", LPIPS_WEIGHTS)}
+    for name, (prefix, download) in places.items():
         files = [file for source in download.sources() for file in source.files]
-        paths = [root / folder / (file + end) for file in files for end in ("", PARTIAL_SUFFIX, ".lock")]
+        paths = [root / (prefix + file + end) for file in files for end in ("", PARTIAL_SUFFIX, ".lock")]
         downloads += cache.describe(f"download of {name}", paths)
     return downloads + cache.remade_entries()

@@ -1,6 +1,5 @@
-"""The commands. Flags that several of them share are in `options`."""
+"""The commands."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,17 +8,29 @@ import typer
 from typer import Argument, Option
 
 import plainnet
-from plainnet.cli import options as flags
 from plainnet.cli import output, tables
 from plainnet.cli.caching import show_cache
-from plainnet.cli.options import numbers
-from plainnet.cli.varying import read_comparison
+from plainnet.cli.options import Checkpoint, Flags, numbers, read_variation, with_flags
+from plainnet.data.known import NAMES
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.files import user_path
 from plainnet.nets.architectures import ARCHITECTURES
+from plainnet.nets.layers import unroll
 from plainnet.nets.options import Options, vary
 from plainnet.nets.summary import summarise
+from plainnet.options import Runtime
 from plainnet.outputs import output_path
+from plainnet.training.config import Config
+
+DATA_HELP = f"A folder, an archive, a label table, or one of: {', '.join(NAMES)}."
+MODEL_HELP = "A run folder, a model file, another tool's checkpoint, or public weights such as vgg16."
+Keywords = dict[str, Any]
+Data = Annotated[str, Argument(metavar="DATA", help=DATA_HELP)]
+ModelName = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
+Paths = Annotated[list[str], Argument(metavar="PATH...", help="Images, or folders of them.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+CheckpointFlags = Annotated[Keywords, Flags(Checkpoint)]
+RuntimeFlags = Annotated[Keywords, Flags(Runtime)]
 
 app = typer.Typer(
     help=plainnet.__doc__,
@@ -31,258 +42,183 @@ app = typer.Typer(
 )
 
 
-def _load(arguments: Mapping[str, Any]) -> "plainnet.Model":
-    """The MODEL among a command's arguments."""
-    model = plainnet.load(arguments["model"], arguments.get("device", "cpu"), **flags.checkpoint_options(arguments))
-    return replace(model, single_use=True)
+def _load(model: str, checkpoint: Keywords, runtime: Keywords) -> "plainnet.Model":
+    """It takes the device out of `runtime`."""
+    return replace(plainnet.load(model, runtime.pop("device", "auto"), **checkpoint), single_use=True)
 
 
 @app.command()
+@with_flags
 def train(
-    data: Annotated[str, Argument(metavar="DATA", help=flags.DATA_HELP)],
-    arch: Annotated[
-        str | None, Option(metavar="NAME", help="See `plainnet summary`. By default, chosen for you.")
-    ] = None,
-    weights: Annotated[str | None, Option(metavar="MODEL", help="Start from this model, or a shallower one.")] = None,
-    head_only: Annotated[
-        bool, Option("--head-only", help="Quick: fit only the last layer, on cached features.")
-    ] = False,
-    train_from: Annotated[str | None, Option(metavar="LAYER", help="Fine-tune from this convolution on.")] = None,
-    recipe: Annotated[str, Option(metavar="NAME", help="tuned, classic or paper.")] = "tuned",
-    epochs: Annotated[int | None, Option(metavar="N", help="By default, the recipe's.")] = None,
-    seed: Annotated[int, Option(metavar="N", help="Decides the splits, the first weights and the batches.")] = 0,
+    data: Data,
+    options: Annotated[Keywords, Flags(Config)],
     out: Annotated[Path | None, Option(metavar="RUN", help="The run folder. By default, a new one in runs/.")] = None,
-    batch_size: Annotated[int | None, Option(metavar="N", help="By default, the recipe's.")] = None,
-    images_per_pass: flags.ImagesPerPass = None,
-    learning_rate: Annotated[float | None, Option(metavar="RATE", help="By default, the recipe's.")] = None,
-    mirror: Annotated[bool | None, Option(help="Mirror training images. By default, only where harmless.")] = None,
-    symmetric: Annotated[
-        bool | None, Option(help="Tie each filter to a mirrored twin. By default, in mirrored runs that allow it.")
-    ] = None,
-    shift: Annotated[int | None, Option(metavar="PIXELS", help="Augmentation: move whole images this far.")] = None,
-    cutout: Annotated[int | None, Option(metavar="PIXELS", help="Augmentation: hide a square of this side.")] = None,
-    colour_noise: Annotated[float | None, Option(metavar="SIZE", help="Augmentation: AlexNet's, which is 0.1.")] = None,
-    colour_jitter: Annotated[
-        float | None, Option(metavar="SHARE", help="Augmentation: vary brightness, contrast and saturation.")
-    ] = None,
-    balance: Annotated[bool | None, Option(help="Treat classes as equally common. By default, if uneven.")] = None,
-    fit: Annotated[str | None, Option(metavar="NAME", help="crop, pad or stretch. By default, by the shapes.")] = None,
-    scale: Annotated[
-        str | None, Option(metavar="S[,S]", help="Train on crops of images with this short side, or one in this range.")
-    ] = None,
-    validation: Annotated[
-        float | None, Option(metavar="SHARE", help="The share of the training images to hold out for validation.")
-    ] = None,
-    train_images: Annotated[
-        int | None, Option(metavar="N", help="Train on only so many, drawn class by class.")
-    ] = None,
-    activation: flags.Activation = None,
-    lrn: flags.Lrn = None,
-    pooling: flags.Pooling = None,
-    dropout: flags.Dropout = None,
-    batch_norm: flags.BatchNorm = None,
-    width: flags.Width = None,
-    dense: flags.Dense = None,
-    size: flags.Size = None,
-    drop_conv: flags.DropConv = None,
-    kernel: flags.Kernel = None,
-    device: Annotated[str, flags.DEVICE] = "auto",
-    precision: Annotated[str, flags.PRECISION] = "fast",
-    threads: flags.Threads = None,
-    as_json: flags.Json = False,
+    as_json: Json = False,
 ) -> None:
     """Train a network, then score it once on held-out images."""
-    output.show_run(plainnet.train(data, **flags.training_keywords(locals())), as_json)
+    output.show_run(plainnet.train(data, out=out, **options), as_json)
 
 
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+@app.command()
+@with_flags
 def compare(
-    context: typer.Context,
-    data: Annotated[str, Argument(metavar="DATA", help=flags.DATA_HELP)],
+    *,
+    data: Data,
     vary: Annotated[str, Option(metavar="SETTING=A,B", help="Any flag of `train`. The first value is the baseline.")],
     seeds: Annotated[int, Option(metavar="N", help="Runs of each value.")] = 3,
     out: Annotated[Path | None, Option(metavar="FOLDER", help="For the table and plot. By default, in runs/.")] = None,
     arms: Annotated[Path, Option(metavar="FOLDER", help="Where the runs are kept and shared.")] = Path("runs/arms"),
-    as_json: flags.Json = False,
+    options: Annotated[Keywords, Flags(Config)],
+    as_json: Json = False,
 ) -> None:
-    """Train each value of one setting on the same seeds. Flags of `train` after DATA apply to all."""
-    setting, values, others = read_comparison(typer.main.get_group(app).commands["train"], vary, context.args)
-    comparison = plainnet.compare(data, setting, values, seeds=seeds, out=out, arms=arms, **others)
-    tables.show_comparison(comparison, as_json)
+    """Train each value of one setting on the same seeds. The flags of `train` apply to all."""
+    tables.show_comparison(
+        plainnet.compare(data, *read_variation(vary), seeds=seeds, out=out, arms=arms, **options), as_json
+    )
 
 
 @app.command()
+@with_flags
 def resume(
     run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")],
+    options: Annotated[Keywords, Flags(Config, "images_per_pass", *Runtime.declarations())],
     data: Annotated[str | None, Option("--data", metavar="DATA", help="Where the data is, if it has moved.")] = None,
-    images_per_pass: flags.ImagesPerPass = None,
-    device: Annotated[str | None, flags.DEVICE] = None,
-    precision: Annotated[str | None, flags.PRECISION] = None,
-    threads: flags.Threads = None,
-    as_json: flags.Json = False,
+    as_json: Json = False,
 ) -> None:
-    """Carry a stopped run on from where it was last saved."""
-    model = plainnet.resume(
-        run, data=data, images_per_pass=images_per_pass, device=device, precision=precision, threads=threads
-    )
-    output.show_run(model, as_json)
+    """Carry a stopped run on from where it was last saved. Options that are left out stay as the run had them."""
+    output.show_run(plainnet.resume(run, data=data, **options), as_json)
 
 
 @app.command()
+@with_flags
 def evaluate(
-    models: Annotated[list[str], Argument(metavar="MODEL...", help=f"{flags.MODEL_HELP} Several make an ensemble.")],
-    data: Annotated[str, Option("--data", metavar="DATA", help=flags.DATA_HELP)],
-    split: Annotated[
-        str | None, Option(metavar="NAME", help="train, validation, test or all. By default, the held-out images.")
-    ] = None,
+    *,
+    models: Annotated[list[str], Argument(metavar="MODEL...", help=f"{MODEL_HELP} Several make an ensemble.")],
+    data: Annotated[str, Option("--data", metavar="DATA", help=DATA_HELP)],
+    split: Annotated[str | None, Option(metavar="NAME", help="train, validation, test, unused or all.")] = None,
     protocol: Annotated[str, Option(metavar="NAME", help="center, flip, ten-crop, dense or multi-crop.")] = "center",
-    scales: Annotated[
-        str | None, Option(metavar="Q,Q,...", help="Short sides to test at, or `paper` for VGG's three.")
-    ] = None,
+    scales: Annotated[str | None, Option(metavar="Q,Q,...", help="Short sides, or `paper` for VGG's three.")] = None,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a report, and a table beside it.")] = None,
-    arch: flags.CheckpointArch = None,
-    classes: flags.Classes = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
-    device: Annotated[str, flags.DEVICE] = "auto",
-    precision: Annotated[str, flags.PRECISION] = "exact",
-    threads: flags.Threads = None,
-    as_json: flags.Json = False,
+    checkpoint: CheckpointFlags,
+    runtime: RuntimeFlags,
+    as_json: Json = False,
 ) -> None:
     """Measure accuracy on images that the model has not trained on."""
-    stated, sides = flags.checkpoint_options(locals()), "paper" if scales == "paper" else numbers("scales", scales, int)
-    loaded = [plainnet.load(model, device, **stated) for model in models]
-    score = plainnet.evaluate(
-        loaded, data, split=split, protocol=protocol, scales=sides, report=report, precision=precision, threads=threads
-    )
-    output.show_score(score, as_json)
+    sides = scales if scales in (None, "paper") else numbers("scales", scales, int)
+    loaded = [plainnet.load(model, runtime.get("device", "auto"), **checkpoint) for model in models]
+    score = plainnet.evaluate(loaded, data, split=split, protocol=protocol, scales=sides, report=report, **runtime)
+    output.show_score(score, loaded[0].task.Score(**score), as_json)
 
 
 @app.command()
+@with_flags
 def predict(
-    model: Annotated[str, Argument(metavar="MODEL", help=flags.MODEL_HELP)],
-    paths: Annotated[list[str], Argument(metavar="PATH...", help="Images, or folders of them.")],
+    *,
+    model: ModelName,
+    paths: Paths,
     top: Annotated[int, Option(metavar="K", help="How many classes to give for each image.")] = 5,
     out: Annotated[Path | None, Option(metavar="FILE.csv", help="Write a table with a row for each image.")] = None,
-    arch: flags.CheckpointArch = None,
-    classes: flags.Classes = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
-    device: Annotated[str, flags.DEVICE] = "auto",
-    precision: Annotated[str, flags.PRECISION] = "exact",
-    threads: flags.Threads = None,
-    as_json: flags.Json = False,
+    checkpoint: CheckpointFlags,
+    runtime: RuntimeFlags,
+    as_json: Json = False,
 ) -> None:
     """Name the likeliest classes of each image."""
-    from plainnet.processes import team
+    from plainnet.processes import world
 
-    table = None if out is None or team().rank else output_path(out, ".csv", "--out")
-    loaded = _load(locals())
-    output.show_predictions(loaded.predictions(paths, top, precision, threads), table, as_json)
+    table = None if out is None or world().rank else output_path(out, ".csv", "--out")
+    loaded = _load(model, checkpoint, runtime)
+    output.show_predictions(loaded.task, loaded.predictions(paths, top, **runtime), table, as_json)
 
 
 @app.command()
+@with_flags
 def explain(
-    model: Annotated[str, Argument(metavar="MODEL", help=flags.MODEL_HELP)],
+    *,
+    model: ModelName,
     image: Annotated[Path, Argument(metavar="IMAGE")],
     label: Annotated[
-        str | None, Option("--class", metavar="NAME", help="A name, wnid or index. By default, the likeliest.")
+        str | None, Option("--class", metavar="NAME", help="A name, wnid or index, if not the likeliest.")
     ] = None,
     layer: Annotated[str | None, Option(metavar="NAME", help="Such as relu4_3. By default, a late one.")] = None,
     out: Annotated[Path | None, Option(metavar="FILE.png", help="By default, IMAGE's name with .gradcam.png.")] = None,
-    arch: flags.CheckpointArch = None,
-    classes: flags.Classes = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
-    device: Annotated[str, flags.DEVICE] = "auto",
-    precision: Annotated[str, flags.PRECISION] = "exact",
-    threads: flags.Threads = None,
-    as_json: flags.Json = False,
+    checkpoint: CheckpointFlags,
+    runtime: RuntimeFlags,
+    as_json: Json = False,
 ) -> None:
     """Draw where the evidence for a class lies, by Grad-CAM."""
     picture = user_path(out or f"{image.stem}.gradcam.png")
     if picture.exists() and user_path(image).exists() and picture.samefile(user_path(image)):
         raise PlainnetError(f"--out would replace the image {image}. Choose another name.")
     output_path(picture, ".png", "--out")
-    loaded = _load(locals())
-    explanation = plainnet.explain(loaded, image, label=label, layer=layer, precision=precision, threads=threads)
+    loaded = _load(model, checkpoint, runtime)
+    explanation = plainnet.explain(loaded, image, label=label, layer=layer, **runtime)
     explanation.save(picture)
     output.show_explanation(explanation, picture, as_json)
 
 
 @app.command()
+@with_flags
 def features(
-    model: Annotated[str, Argument(metavar="MODEL", help=flags.MODEL_HELP)],
-    paths: Annotated[list[str], Argument(metavar="PATH...", help="Images, or folders of them.")],
+    *,
+    model: ModelName,
+    paths: Paths,
     layers: Annotated[list[str], Option("--layer", metavar="NAME", help="Such as relu5_3 or fc7. Repeat for more.")],
     out: Annotated[Path, Option(metavar="FOLDER", help="A new folder, for a .npy file a layer and paths.txt.")],
     pool: Annotated[str | None, Option(metavar="NAME", help="mean or max: one value for each map.")] = None,
-    arch: flags.CheckpointArch = None,
-    classes: flags.Classes = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
-    device: Annotated[str, flags.DEVICE] = "auto",
-    precision: Annotated[str, flags.PRECISION] = "exact",
-    threads: flags.Threads = None,
-    as_json: flags.Json = False,
+    checkpoint: CheckpointFlags,
+    runtime: RuntimeFlags,
+    as_json: Json = False,
 ) -> None:
     """Save the outputs of named layers."""
     from plainnet.model.feature_files import write_features
 
-    shapes = write_features(_load(locals()), paths, layers, user_path(out), pool, precision, threads)
-    output.show_features(shapes, out, as_json)
+    loaded = _load(model, checkpoint, runtime)
+    output.show_features(write_features(loaded, paths, layers, user_path(out), pool, Runtime(**runtime)), out, as_json)
 
 
 @app.command()
+@with_flags
 def export(
-    model: Annotated[str, Argument(metavar="MODEL", help=flags.MODEL_HELP)],
+    model: ModelName,
     file: Annotated[Path, Argument(metavar="FILE.onnx")],
-    arch: flags.CheckpointArch = None,
-    classes: flags.Classes = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
-    as_json: flags.Json = False,
+    checkpoint: CheckpointFlags,
+    as_json: Json = False,
 ) -> None:
     """Write an ONNX graph, once ONNX Runtime has been seen to agree with it."""
-    output.show_export(file, plainnet.export(_load(locals()), file), as_json)
+    output.show_export(file, plainnet.export(plainnet.load(model, **checkpoint), file), as_json)
 
 
 @app.command()
+@with_flags
 def summary(
+    *,
     network: Annotated[
         str | None, Argument(metavar="[ARCH|MODEL]", help="Without one, list the architectures.")
     ] = None,
-    arch: flags.CheckpointArch = None,
-    activation: flags.Activation = None,
-    lrn: flags.Lrn = None,
-    pooling: flags.Pooling = None,
-    dropout: flags.Dropout = None,
-    batch_norm: flags.BatchNorm = None,
-    width: flags.Width = None,
-    dense: flags.Dense = None,
-    size: flags.Size = None,
-    drop_conv: flags.DropConv = None,
-    kernel: flags.Kernel = None,
-    as_json: flags.Json = False,
+    checkpoint: Annotated[Keywords, Flags(Checkpoint, "arch")],
+    changes: Annotated[Keywords, Flags(Options)],
+    as_json: Json = False,
 ) -> None:
     """Show each layer's shape, parameters, work and receptive field."""
-    changes = flags.network_options(locals())
     if network is None:
         tables.show_architectures(as_json)
         return
     if user_path(network).exists():
-        model = plainnet.load(network, arch=arch)
-        name, changes, classes = model.architecture, model.options.given() | changes, len(model.classes)
+        model = plainnet.load(network, **checkpoint)
+        network = model.architecture
+        table = vary(network, replace(model.options, **changes))
+        layers = model.layers_with(network, Options(**changes), len(model.classes))
     else:
         check_choice("architecture or model", network, ARCHITECTURES)
-        name, classes = network, ARCHITECTURES[network].classes
-    tables.show_summary(name, summarise(vary(name, Options(**changes)), classes), as_json)
+        table = vary(network, Options(**changes))
+        layers = unroll(table, table.classes)
+    tables.show_summary(network, summarise(layers, table.size), as_json)
 
 
 @app.command()
 def cache(
     clear: Annotated[bool, Option("--clear", help="Remove all of it. It is made again when needed.")] = False,
-    as_json: flags.Json = False,
+    as_json: Json = False,
 ) -> None:
     """Show the downloads, decoded images and kernels that are kept."""
     show_cache(clear, as_json)

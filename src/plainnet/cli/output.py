@@ -13,41 +13,32 @@ from plainnet.terminal import print_if_open, printable, say
 if TYPE_CHECKING:
     from plainnet.analysis.gradcam import Explanation
     from plainnet.model.model import Prediction
-    from plainnet.training.run import TrainedModel
+    from plainnet.tasks import Task
+    from plainnet.training.run_folder import TrainedModel
 
 
-def show_score(score: Mapping[str, Any], as_json: bool) -> None:
-    text = "{split}: top-1 {top1:.2%}, top-5 {top5:.2%} on {images:,} images"
-    if score["balanced_top1"] is not None:
-        text += " (top-1's 95% interval {top1_interval[0]:.1%} to {top1_interval[1]:.1%}; balanced {balanced_top1:.2%})"
-    if score["skipped"]:
-        text += "; files skipped: {skipped:,}"
-    print(json.dumps(score) if as_json else text.format_map(score))
+def show_score(facts: Mapping[str, Any], score: Any, as_json: bool) -> None:
+    skipped = f"; files skipped: {score.skipped:,}" if score.skipped else ""
+    print(json.dumps(facts) if as_json else f"{score}{skipped}")
 
 
 def show_run(model: "TrainedModel", as_json: bool) -> None:
     say(f"The model and its report are in {model.run}")
-    show_score({**asdict(model.result), "run": str(model.run)}, as_json)
+    show_score({**asdict(model.result), "run": str(model.run)}, model.result, as_json)
 
 
-def show_predictions(predictions: Iterable["Prediction"], table: Path | None, as_json: bool) -> None:
+def show_predictions(task: "Task", predictions: Iterable["Prediction"], table: Path | None, as_json: bool) -> None:
+    def row(prediction: "Prediction") -> dict[str, object]:
+        if as_json:
+            print_if_open(json.dumps(prediction), sys.stdout)
+        return {"path": prediction["path"]} | task.as_cells(prediction)
+
     if table is not None:
-        write_table(table, (_row(prediction, as_json) for prediction in predictions))
+        write_table(table, map(row, predictions))
         say(f"Wrote {table}")
         return
-    for prediction in predictions:
-        guesses = ", ".join(f"{guess['label']} ({guess['probability']:.1%})" for guess in prediction["top"])
-        print(json.dumps(prediction) if as_json else printable(f"{prediction['path']}: {guesses}"), flush=True)
-
-
-def _row(prediction: "Prediction", also_as_json: bool) -> dict[str, object]:
-    if also_as_json:
-        print_if_open(json.dumps(prediction), sys.stdout)
-    cells: dict[str, object] = {"path": prediction["path"]}
-    for rank, guess in enumerate(prediction["top"], start=1):
-        suffix = f"_{rank}" if rank > 1 else ""
-        cells[f"label{suffix}"], cells[f"probability{suffix}"] = guess["label"], guess["probability"]
-    return cells
+    for each in predictions:
+        print(json.dumps(each) if as_json else printable(f"{each['path']}: {task.as_text(each)}"), flush=True)
 
 
 def show_explanation(explanation: "Explanation", picture: Path, as_json: bool) -> None:

@@ -6,17 +6,18 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from plainnet.nets.architectures import ARCHITECTURES, WITH_PUBLIC_WEIGHTS
+from plainnet.nets.layers import unroll
 from plainnet.nets.summary import Summary, summarise
 from plainnet.terminal import printable, say
 
 if TYPE_CHECKING:
-    from plainnet.training.comparison import Comparison
+    from plainnet.training.experiments import Comparison
 
 
 def show_architectures(as_json: bool) -> None:
     rows = []
     for name, architecture in ARCHITECTURES.items():
-        totals = summarise(architecture, architecture.classes)
+        totals = summarise(unroll(architecture, architecture.classes), architecture.size)
         rows.append((name, totals.size, totals.parameters, totals.multiply_adds, name in WITH_PUBLIC_WEIGHTS))
     if as_json:
         keys = ("architecture", "size", "parameters", "multiply_adds", "public_weights")
@@ -38,7 +39,8 @@ def show_summary(name: str, summary: Summary, as_json: bool) -> None:
     total = ("Total", "", summary.parameters, summary.multiply_adds, "")
     _print_table(("Layer", "Output", "Parameters", "Multiply-adds", "Receptive field"), [*rows, total])
     print(f"\nNeurons: {summary.neurons:,}")
-    weights, outputs = summary.parameter_bytes / 1e6, summary.activation_bytes / 1e6
+    weights = summary.parameter_bytes / 1e6
+    outputs = summary.activation_bytes / 1e6
     print(f"Memory in float32: {weights:,.1f} MB of parameters, {outputs:,.1f} MB of layer outputs for each image")
 
 

@@ -86,7 +86,8 @@ def add_colours(pixels: Tensor, offsets: np.ndarray) -> Tensor:
 
 def jitter(pixels: Tensor, changes: np.ndarray, preprocessing: Preprocessing) -> Tensor:
     """`changes` is (images, 3): to saturation, contrast and brightness, about the training set's mean colour."""
-    (saturation, contrast, brightness), mean = changes.T[..., None], 255 * np.array(preprocessing.mean)
+    (saturation, contrast, brightness) = changes.T[..., None]
+    mean = 255 * np.array(preprocessing.mean)
     mixes = (np.eye(3) + saturation[..., None] * (np.eye(3) - 1 / 3)) * (1 + contrast[..., None])
     mixed = pixels.float().flatten(1, 2) @ send(mixes.astype(np.float32), pixels.device)
     return add_colours(mixed.view(pixels.shape), mean - mean @ mixes + brightness * 255 * np.mean(preprocessing.std))

@@ -69,7 +69,8 @@ class Batches:
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Batch]:
         """Every image once. An accelerator's next batch is made while it works on this one."""
-        count, random = len(self.pixels), np.random.default_rng([self.seed, 1, epoch])
+        count = len(self.pixels)
+        random = np.random.default_rng([self.seed, 1, epoch])
         batches = np.array_split(random.permutation(count), len(self))
         if self.augmentation.mirror == "alternate":
             mirrored = (np.random.default_rng([self.seed, 2]).integers(2, size=count) + epoch) % 2 == 1
@@ -81,7 +82,7 @@ class Batches:
 
         def read(step: int) -> _Read:
             if isinstance(self.pixels, Stored) and self.device.type == "cpu" and step + 1 < len(batches):
-                self.pixels.expect(batches[step + 1][processes.share(len(batches[step + 1]))])
+                self.pixels.expect(batches[step + 1][processes.shard(len(batches[step + 1]))])
             draws = _draw(batches[step], mirrored, np.random.default_rng([self.seed, 3, epoch, step]))
             return _Read(draws, self._read(draws, threads) if resident is None else resident, len(batches[step]))
 
@@ -148,7 +149,8 @@ class Batches:
         return ThreadPoolExecutor(_MOST_READERS)
 
     def _augment(self, pixels: Tensor, draws: _Draws) -> Tensor:
-        changes, size = self.augmentation, self.preprocessing.size
+        changes = self.augmentation
+        size = self.preprocessing.size
         if self._scales is None:
             pixels = shift(
                 pixels, _between(-changes.shift, changes.shift, draws.places), draws.mirrored, changes.border
@@ -175,7 +177,8 @@ def count_batches(images: int, batch_size: int) -> int:
 
 def _draw(rows: np.ndarray, mirrored: np.ndarray, random: np.random.Generator) -> _Draws:
     """Drawn for the whole batch, so that an image is changed alike whichever process has it."""
-    count, own = len(rows), processes.share(len(rows))
+    count = len(rows)
+    own = processes.shard(len(rows))
     uniform = (random.random(shape) for shape in ((count, 2), count, (count, 3), (count, 2)))
     return _Draws(*(values[own] for values in (rows, mirrored[rows], random.normal(size=(count, 3)), *uniform)))
 

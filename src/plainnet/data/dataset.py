@@ -104,7 +104,8 @@ class Dataset(Listing):
         if self.groups is not None:
             from scipy.sparse import coo_array, csgraph
 
-            count, (_, groups) = len(owners), np.unique(self.groups, return_inverse=True)
+            count = len(owners)
+            (_, groups) = np.unique(self.groups, return_inverse=True)
             links = coo_array((np.ones(count), (owners, count + groups)), shape=(2 * count, 2 * count))
             owners = csgraph.connected_components(links, directed=False)[1][owners]
         least = np.full(owners.max() + 1, np.iinfo(np.uint64).max, np.uint64)
@@ -135,7 +136,8 @@ def digest_of(content: bytes | memoryview) -> int:
 
 class _Selection(Sequence[Sample]):
     def __init__(self, dataset: Dataset, rows: np.ndarray) -> None:
-        self.dataset, self.rows = dataset, rows
+        self.dataset = dataset
+        self.rows = rows
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -180,7 +182,8 @@ def join_parts(classes: Sequence[str], parts: Iterable[Part]) -> Listing:
 def list_named(entries: Sequence[tuple[Sample, str, str]]) -> Listing:
     """From each image with the names of its class and its split."""
     images, names, splits = zip(*entries, strict=True)
-    labels, split_names = {name: label for label, name in enumerate(sorted(set(names)))}, np.array(splits)
+    labels = {name: label for label, name in enumerate(sorted(set(names)))}
+    split_names = np.array(splits)
     return Listing(
         classes=tuple(labels),
         images=list(images),

@@ -18,7 +18,10 @@ Levels = Mapping[str, tuple[float, float]]
 MOST_PIXELS = 250_000_000
 _MOST_SATURATED = 0.01
 _SAMPLES_AT_ONCE = 1 << 22
-_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB, _CMYK = 0, 1, 2, 5
+_MIN_IS_WHITE = 0
+_MIN_IS_BLACK = 1
+_RGB = 2
+_CMYK = 5
 _PREMULTIPLIED = 1
 
 for _library in ("imagecodecs", "tifffile"):  # they log harmless oddities, and raise on real damage
@@ -80,17 +83,20 @@ class DeepImage:
         finite = np.isfinite(values)
         if not finite.any():
             return Span("float", 0.0, 0.0)
-        low, high = values.min(where=finite, initial=np.inf), values.max(where=finite, initial=-np.inf)
+        low = values.min(where=finite, initial=np.inf)
+        high = values.max(where=finite, initial=-np.inf)
         return Span("float", float(low), float(high))
 
     def scaled(self, black: float, white: float) -> Image.Image:
         """In 8 bits. A few hot pixels may lie outside the range, and saturate."""
         opaque = 1 if self.samples.dtype.kind == "f" else np.iinfo(self.samples.dtype).max
-        scaled, saturated = np.empty(self.samples.shape, np.uint8), 0
+        scaled = np.empty(self.samples.shape, np.uint8)
+        saturated = 0
         rows = max(1, _SAMPLES_AT_ONCE // self.samples[0].size)
         for top in range(0, len(scaled), rows):
             strip = self.samples[top : top + rows].astype(np.float64)
-            colours, opacity = strip[..., : self._colours], strip[..., self._colours :]
+            colours = strip[..., : self._colours]
+            opacity = strip[..., self._colours :]
             saturated += int(np.count_nonzero((colours < black) | (colours > white)))
             colours[:] = (white - colours if self.inverted else colours - black) / (white - black)
             opacity /= opaque

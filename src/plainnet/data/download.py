@@ -15,14 +15,18 @@ from plainnet.errors import PlainnetError, WriteError
 from plainnet.files import PARTIAL_SUFFIX
 from plainnet.terminal import file_size, progress, say
 
-_TRIES_WITHOUT_PROGRESS, _SECONDS_BETWEEN_TRIES, _SECONDS_OF_SILENCE = 3, 1, 60
+_TRIES_WITHOUT_PROGRESS = 3
+_SECONDS_BETWEEN_TRIES = 1
+_SECONDS_OF_SILENCE = 60
 _BYTES_AT_ONCE = 1 << 16
 
 
 class DownloadError(PlainnetError):
     def __init__(self, url: str, reason: str, cure: str) -> None:
         super().__init__(url, reason, cure)
-        self.url, self.reason, self.cure = url, reason, cure
+        self.url = url
+        self.reason = reason
+        self.cure = cure
 
     def __str__(self) -> str:
         return f"Could not download {self.url} ({self.reason}). Try again, or get the file elsewhere and {self.cure}."
@@ -76,7 +80,8 @@ def _download(url: str, checksum: str, partial: Path, headers: Mapping[str, str]
 
 
 def _keep_trying(url: str, partial: Path, headers: Mapping[str, str]) -> None:
-    most, failures = _size(partial), 0
+    most = _size(partial)
+    failures = 0
     while True:
         try:
             return _append(url, partial, headers)

@@ -39,7 +39,8 @@ _FOREIGN_SUFFIXES = (".arw", ".cr2", ".cr3", ".czi", ".dcm", ".exr", ".jp2", ".j
 _RAW_SUFFIXES = (".dng", ".nef")  # TIFF files whose first page is only a thumbnail
 _IMAGE_SUFFIXES = (*chain(*_FORMATS.values()), *_FOREIGN_SUFFIXES, *_RAW_SUFFIXES)
 _UNREAD = "its content is not one that the decoder knows"
-_HEADER_BYTES, _PNG_DEPTH = 32, 24
+_HEADER_BYTES = 32
+_PNG_DEPTH = 24
 
 
 class Encoded(NamedTuple):

@@ -7,18 +7,19 @@ from typing import Self
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from plainnet.data.images import ImageSource, open_image
 from plainnet.errors import PlainnetError
 from plainnet.runtime import send
 
-FITS = ("crop", "pad", "stretch")
 LARGEST_SCALE = 4096
 _LONGEST_ASPECT = 8  # beyond this the ends are cut, or enlarging a thin strip could take any amount of memory
 _LONGEST_PHOTO = 1.8  # a little over 16:9
-_FEWEST_IMAGES_MEASURED, _FEWEST_PIXELS_MEASURED = 2048, 1 << 26
+_FEWEST_IMAGES_MEASURED = 2048
+_FEWEST_PIXELS_MEASURED = 1 << 26
 _PADDING = (128, 128, 128)
+LUMA = (0.299, 0.587, 0.114)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,8 @@ class Preprocessing:
     """Of red, green and blue in 0..1."""
 
     def __post_init__(self) -> None:
+        if not 1 <= self.size <= LARGEST_SCALE:
+            raise PlainnetError(f"size must be from 1 to {LARGEST_SCALE}, not {self.size}.")
         numbers = [*self.mean, *self.std]
         if not (len(self.mean) == len(self.std) == 3 and (np.abs(numbers) < 1e6).all() and min(self.std) > 1e-6):
             raise PlainnetError("mean and std must be three finite numbers each, and std positive: from 1e-6 to 1e6.")
@@ -65,7 +68,9 @@ class Preprocessing:
         if isinstance(source, np.ndarray) and (source.shape, source.dtype) == ((scale, scale, 3), np.uint8):
             return source
         image = open_image(source, self.levels, scale)
-        (width, height), box, shape = image.size, None, (scale, scale)
+        (width, height) = image.size
+        box = None
+        shape = (scale, scale)
         if self.fit == "crop":
             short = min(image.size)
             left, top = (max(0, side - _LONGEST_ASPECT * short) // 2 for side in image.size)
@@ -75,7 +80,8 @@ class Preprocessing:
             shape = (max(1, round(scale * width / max(image.size))), max(1, round(scale * height / max(image.size))))
         image = image.resize(shape, Image.Resampling.BILINEAR, box)
         if self.fit == "pad":
-            inner, image = image, Image.new("RGB", (scale, scale), _PADDING)
+            inner = image
+            image = Image.new("RGB", (scale, scale), _PADDING)
             image.paste(inner, ((scale - shape[0]) // 2, (scale - shape[1]) // 2))
         return np.asarray(image)
 
@@ -106,6 +112,15 @@ class Preprocessing:
         return replace(self, mean=tuple(mean.round(6).tolist()), std=tuple(std.tolist()))
 
 
+def from_rgb(images: Tensor, net: nn.Module) -> Tensor:
+    """Normalised RGB images, made grey if the network takes one channel."""
+    first = next((layer for layer in net.modules() if isinstance(layer, nn.Conv2d)), None)
+    channels = 3 if first is None else first.weight.shape[1] * first.groups
+    if channels not in (1, 3):
+        raise PlainnetError(f"Images are grey or RGB, but the network takes {channels} channels. Call it on tensors.")
+    return images if channels == 3 else (images.permute(0, 2, 3, 1) @ images.new_tensor(LUMA)).unsqueeze(1)
+
+
 def choose_fit(sizes: np.ndarray, may_crop: bool) -> str:
     """From the widths and heights of the training images. The odd twentieth at either end has no say."""
     narrowest, widest = np.quantile(sizes[:, 0] / sizes[:, 1], (0.05, 0.95))
@@ -124,9 +139,13 @@ def centre(image: np.ndarray, side: int) -> np.ndarray:
 def colour_moments(images: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the 3x3 covariance of red, green and blue in 0..1. A large set is sampled evenly."""
     enough = max(_FEWEST_IMAGES_MEASURED, _FEWEST_PIXELS_MEASURED // min(images[0].shape[:2]) ** 2)
-    count, total, products = 0, np.zeros(3), np.zeros((3, 3))
+    count = 0
+    total = np.zeros(3)
+    products = np.zeros((3, 3))
     for row in range(0, len(images), max(1, len(images) // enough)):
         colours = images[row].reshape(-1, 3).T.astype(np.float64, order="C")
-        count, total, products = count + colours.shape[1], total + colours.sum(1), products + colours @ colours.T
+        count = count + colours.shape[1]
+        total = total + colours.sum(1)
+        products = products + colours @ colours.T
     mean = total / count / 255
     return mean, products / count / 255**2 - np.outer(mean, mean)

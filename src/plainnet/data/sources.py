@@ -30,13 +30,10 @@ def locate(source: DataSource) -> str:
     return str(path.resolve())
 
 
-def read_dataset(source: DataSource, threads: int = 1) -> Dataset:
-    return read_located(locate(source), threads)
-
-
-def read_located(location: str, threads: int) -> Dataset:
+def read_dataset(location: str) -> Dataset:
+    """`location` comes from `locate`."""
     tidy()
-    return survey(read_listing(location), location, threads)
+    return survey(read_listing(location), location)
 
 
 def read_listing(location: str) -> Listing:

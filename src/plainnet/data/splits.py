@@ -1,6 +1,9 @@
 """Hold images out for validation and test: seeded, stratified, and never parting copies or a group."""
 
+import base64
 import math
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -10,6 +13,44 @@ from plainnet.terminal import so_many, warn
 
 TEST_SHARE = 0.2
 HELD_OUT = ("test", "validation")
+
+
+def pack_digests(digests: np.ndarray) -> str:
+    return base64.b64encode(digests.astype("<u8").tobytes()).decode()
+
+
+def unpack_digests(packed: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(packed, validate=True), "<u8")
+
+
+@dataclass(frozen=True)
+class Split:
+    """The images of each split by their packed signatures, so that it is found again whatever they are called."""
+
+    train: str
+    validation: str
+    test: str | None = None
+    """None in files of format 1, where the test images are those that are in no other split."""
+
+    def __post_init__(self) -> None:
+        for packed in vars(self).values():
+            unpack_digests(packed or "")
+
+    @classmethod
+    def of(cls, dataset: Dataset, splits: dict[str, np.ndarray]) -> Self:
+        rows = (splits.get(name, np.arange(0)) for name in ("train", "validation", "test"))
+        return cls(*(pack_digests(np.unique(dataset.signatures(own))) for own in rows))
+
+    def find(self, dataset: Dataset, name: str) -> np.ndarray:
+        """For each image, whether it is in the split `name`."""
+        if (packed := getattr(self, name)) is None:
+            return ~dataset.related(self.find(dataset, "train") | self.find(dataset, "validation"))
+        return dataset.among(unpack_digests(packed))
+
+    def share_found(self, dataset: Dataset, name: str) -> float:
+        """Of its signatures. An image saved in another format keeps one of its two."""
+        signatures = unpack_digests(getattr(self, name) or "")
+        return np.isin(signatures, dataset.signatures(np.arange(len(dataset.images)))).sum() / max(1, len(signatures))
 
 
 def default_validation_share(images: int) -> float:
@@ -22,11 +63,16 @@ def has_held_out_split(dataset: Dataset) -> bool:
 
 
 def make_splits(
-    dataset: Dataset, seed: int, validation_share: float | None = None, trained_on: np.ndarray | None = None
+    dataset: Dataset,
+    seed: int,
+    validation_share: float | None = None,
+    trained_on: np.ndarray | None = None,
+    recorded: Split | None = None,
 ) -> dict[str, np.ndarray]:
     """The rows for train, validation and test. Splits that the data declares are kept, and empty ones left out.
 
     `trained_on` holds the signatures of images that the starting weights have seen. They are never held out.
+    With a `recorded` split, nothing is drawn.
     """
     seen = np.zeros(len(dataset.images), bool) if trained_on is None else dataset.among(trained_on)
     splits = {"train" if name == UNSPLIT else name: rows for name, rows in dataset.splits.items()}
@@ -34,20 +80,44 @@ def make_splits(
         raise PlainnetError(f"The data has no training images, only: {', '.join(splits)}.")
     if len(np.unique(dataset.labels[splits["train"]])) < 2:
         raise PlainnetError("Training needs images of at least two classes, and the data has one.")
+    if recorded is not None:
+        splits = _as_recorded(dataset, splits, recorded)
     for name in (name for name in HELD_OUT if name in splits):
         splits[name] = unseen(splits[name], seen, name)
         _keep_apart(dataset, splits, name)
 
-    random, barred = np.random.default_rng(seed), dataset.related(seen)
-    if not has_held_out_split(dataset):
+    random = np.random.default_rng(seed)
+    barred = dataset.related(seen)
+    if recorded is None and not has_held_out_split(dataset):
         splits["train"], splits["test"] = _hold_out(dataset, splits["train"], TEST_SHARE, random, barred)
         if splits["test"].size == 0:
             needs = "two different images" if dataset.groups is None else "images from two groups"
             raise PlainnetError(f"No image can be held out for testing. Some class needs {needs}, one of them new.")
-    if "validation" not in splits:
+    if recorded is None and "validation" not in splits:
         share = default_validation_share(len(splits["train"])) if validation_share is None else validation_share
         splits["train"], splits["validation"] = _hold_out(dataset, splits["train"], share, random, barred)
     return {name: splits[name] for name in ("train", "validation", "test") if len(splits.get(name, ()))}
+
+
+def _as_recorded(dataset: Dataset, declared: dict[str, np.ndarray], recorded: Split) -> dict[str, np.ndarray]:
+    """New images join the training set, unless they belong with one that is held out."""
+    splits = {"train": declared["train"]}
+    for name in HELD_OUT:
+        if name == "test" and recorded.test is None and "validation" in declared and name not in declared:
+            continue  # that run reported on its validation images
+        place = declared.get(name, declared["train"])
+        is_held = recorded.find(dataset, name)
+        if getattr(recorded, name) and not is_held[place].any():
+            raise PlainnetError(
+                f"The data has none of the {name} images of --split. Give the data that it was made on."
+            )
+        if is_held[place].any():
+            splits[name] = place[is_held[place]]
+        if name not in declared:
+            splits["train"] = splits["train"][~dataset.related(is_held)[splits["train"]]]
+    if len(splits) == 1 or not splits["train"].size:
+        raise PlainnetError("--split does not divide this data in two. Give the data that it was made on.")
+    return splits
 
 
 def fewer(dataset: Dataset, rows: np.ndarray, count: int, seed: int) -> np.ndarray:
@@ -113,7 +183,8 @@ def _hold_out(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows kept and the rows held out. Every class keeps at least one image."""
     units, first, owners = np.unique(dataset.units[rows], return_index=True, return_inverse=True)
-    draw, labels = random.permutation(len(units)), dataset.labels[rows]
+    draw = random.permutation(len(units))
+    labels = dataset.labels[rows]
     if dataset.groups is None:
         held = _choose_images(labels[first], share, draw, barred[rows[first]])[owners]
     else:
@@ -136,7 +207,8 @@ def _choose_images(labels: np.ndarray, share: float, draw: np.ndarray, barred: n
 
 def _by_class(labels: np.ndarray, *keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The order by class and then by the keys, the last one first; and the rank in its class of each in that order."""
-    order, counts = np.lexsort((*keys, labels)), np.bincount(labels)
+    order = np.lexsort((*keys, labels))
+    counts = np.bincount(labels)
     return order, np.arange(len(order)) - (np.cumsum(counts) - counts)[labels[order]]
 
 
@@ -144,10 +216,12 @@ def _choose_groups(labels: np.ndarray, owners: np.ndarray, share: float, candida
     """Take each group in turn if that brings the classes nearer their shares, or brings in one that is missing."""
     counts = np.bincount(labels)
     members = np.split(labels[np.argsort(owners, kind="stable")], np.cumsum(np.bincount(owners)))
-    taken, chosen = np.zeros_like(counts), []
+    taken = np.zeros_like(counts)
+    chosen = []
     for group in candidates if share else ():
         own, added = np.unique(members[group], return_counts=True)
-        before, after = taken[own] / counts[own], (taken[own] + added) / counts[own]
+        before = taken[own] / counts[own]
+        after = (taken[own] + added) / counts[own]
         is_nearer = np.sum((after - share) ** 2) < np.sum((before - share) ** 2)
         if (after < 1).all() and (is_nearer or (not before.any() and (after <= 0.5).all())):
             taken[own] += added

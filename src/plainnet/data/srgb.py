@@ -8,10 +8,12 @@ from PIL import Image, ImageCms
 
 
 def to_srgb(image: Image.Image) -> Image.Image:
-    profile, opacity = image.info.get("icc_profile"), None
+    profile = image.info.get("icc_profile")
+    opacity = None
     if image.has_transparency_data:
         image = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
-        opacity, image = image.getchannel("A"), image.convert(image.mode[:-1])
+        opacity = image.getchannel("A")
+        image = image.convert(image.mode[:-1])
     if image.mode not in ("RGB", "L", "CMYK"):
         image = image.convert("RGB")
     if isinstance(profile, bytes) and (transform := _transform_to_srgb(profile, image.mode)):

@@ -39,24 +39,25 @@ class Decoder(NamedTuple):
     """Where the data is. Its pixels leave the cache when it has gone."""
 
 
-def keep(dataset: Dataset, rows: np.ndarray, pool: np.ndarray, decoder: Decoder, threads: int) -> Sequence[np.ndarray]:
+def keep(dataset: Dataset, rows: np.ndarray, pool: np.ndarray, decoder: Decoder) -> Sequence[np.ndarray]:
     """The images of `rows`. If they are most of the sorted `pool`, files hold all of that, for other seeds to use."""
     if len(rows) * decoder.bytes_per_image <= MOST_BYTES_IN_MEMORY:
         with progress("Decoding images", len(rows)) as advance:
-            images = in_parallel(decoder.decode, dataset.select(rows), threads)
+            images = in_parallel(decoder.decode, dataset.select(rows))
             return [np.ascontiguousarray(image) for image in counted(images, advance)]
     pool = pool if len(pool) <= 2 * len(rows) else np.sort(rows)
     folder = cache_folder() / "stores" / _hash(decoder.name.encode())
     parts = np.split(pool, range(_IMAGES_PER_FILE, len(pool), _IMAGES_PER_FILE))
     files = [_File(folder / _hash(dataset.digests[part].tobytes()), dataset.select(part)) for part in parts]
-    stored, held = Stored(files, np.searchsorted(pool, rows), decoder.decode), ExitStack()
+    stored = Stored(files, np.searchsorted(pool, rows), decoder.decode)
+    held = ExitStack()
     weakref.finalize(stored, held.close)
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)  # the images may be private
         held.enter_context(using(folder))
         mark_used(folder)
         _remove_stale(folder, {file.path.name for file in files})
-        _build(folder, files, decoder, threads)
+        _build(folder, files, decoder)
     except (OSError, WriteError) as error:
         warn(
             f"Cannot keep the decoded images in {folder}: {error.strerror}. The rest are decoded each time that they "
@@ -71,7 +72,8 @@ def _hash(content: bytes) -> str:
 
 class _File:
     def __init__(self, path: Path, samples: Sequence[Sample]) -> None:
-        self.path, self.samples = path, samples
+        self.path = path
+        self.samples = samples
         self.shapes: np.ndarray | None = None
 
     def is_there(self) -> bool:
@@ -84,10 +86,10 @@ class _File:
                     self.shapes = shapes.reshape(-1, 2)
         return self.shapes is not None
 
-    def write(self, decode: Callable[[Sample], np.ndarray], threads: int) -> None:
+    def write(self, decode: Callable[[Sample], np.ndarray]) -> None:
         shapes = []
         with replacing(self.path) as partial, partial.open("wb") as file:
-            for image in in_parallel(decode, self.samples, threads):
+            for image in in_parallel(decode, self.samples):
                 file.write(np.ascontiguousarray(image).data)
                 shapes.append(image.shape[:2])
             file.write(np.array(shapes, "<u4").data)
@@ -110,14 +112,15 @@ class _File:
         return None
 
 
-def _build(folder: Path, files: list[_File], decoder: Decoder, threads: int) -> None:
+def _build(folder: Path, files: list[_File], decoder: Decoder) -> None:
     missing = [file for file in files if not file.is_there()]
     if not missing:
         return
     (folder / SOURCE_FILE).write_bytes(os.fsencode(decoder.source))
     tidy()  # the store before this one now counts against the limit
     images = sum(len(file.samples) for file in missing)
-    needed, free = images * decoder.bytes_per_image, shutil.disk_usage(folder).free
+    needed = images * decoder.bytes_per_image
+    free = shutil.disk_usage(folder).free
     if needed > _MOST_OF_THE_FREE_DISK * free:
         raise WriteError(folder, f"they need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free")
     say(f"Decoding {images:,} images into {folder}: about {needed / 1e9:,.1f} GB, which later runs reuse")
@@ -126,7 +129,7 @@ def _build(folder: Path, files: list[_File], decoder: Decoder, threads: int) -> 
             for file in missing:
                 with holding(file.path, wait) as is_free:
                     if is_free and not file.is_there():
-                        file.write(decoder.decode, threads)
+                        file.write(decoder.decode)
                 advance(0 if wait else len(file.samples))
 
 
@@ -140,7 +143,9 @@ def _remove_stale(folder: Path, wanted: set[str]) -> None:
 
 class Stored(Sequence[np.ndarray]):
     def __init__(self, files: list[_File], places: np.ndarray, decode: Callable[[Sample], np.ndarray]) -> None:
-        self.files, self.places, self.decode = files, places, decode
+        self.files = files
+        self.places = places
+        self.decode = decode
 
     def __len__(self) -> int:
         return len(self.places)

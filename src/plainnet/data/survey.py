@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from plainnet import processes
 from plainnet.cache import cache_folder, holding, mark_used
@@ -30,20 +31,26 @@ _FACTS = np.dtype(
     ]
 )
 _SCALE = 256  # what a large JPEG is reduced for; every byte of it is still read
-_LARGEST_KEPT, _MOST_BYTES_KEPT = 64 * 64, 256 << 20  # small images stay decoded, as that is most of their cost
-_FEWEST_REMEMBERED, _MOST_WARNINGS, _SECONDS_BETWEEN_SAVES = 100, 10, 60
+# Small images stay decoded, as that is most of their cost.
+_LARGEST_KEPT = 64 * 64
+_MOST_BYTES_KEPT = 256 << 20
+_FEWEST_REMEMBERED = 100
+_MOST_WARNINGS = 10
+_SECONDS_BETWEEN_SAVES = 60
 
 
-def survey(listing: Listing, location: str, threads: int) -> Dataset:
+def survey(listing: Listing, location: str) -> Dataset:
     """Files that have not changed since an earlier survey of `location`, even a stopped one, are not read again."""
-    images, keys = list(listing.images), np.array([_key(image) for image in listing.images], np.uint64)
+    images = list(listing.images)
+    keys = np.array([_key(image) for image in listing.images], np.uint64)
     memory = cache_folder() / "surveys" / f"{digest_of(ascii((location, DECODING)).encode()):016x}.npy"
     if np.count_nonzero(keys) < _FEWEST_REMEMBERED:
-        facts, good, failures = _examine_all(images, keys, None, threads)
+        facts, good, failures = _examine_all(images, keys, None, torch.get_num_threads())
     else:
         mark_used(memory)
         with holding(memory):  # the machine's other processes wait, and leave this one their cores
-            facts, good, failures = _examine_all(images, keys, memory, threads * processes.team().on_this_machine)
+            threads = torch.get_num_threads() * processes.world().on_this_machine
+            facts, good, failures = _examine_all(images, keys, memory, threads)
     if not good.any():
         raise PlainnetError(f"No image in {location} can be read. The first is {': '.join(failures[0])}.")
     warn_of(skipped := [*listing.skipped, *failures])
@@ -55,14 +62,19 @@ def _examine_all(
 ) -> tuple[np.ndarray, np.ndarray, list[Skipped]]:
     """Each image's facts, whether it is good, and why the others are not. Small ones are replaced by their pixels."""
     facts, good = _recall(memory, keys)
-    new, failures, room, saved = np.flatnonzero(~good).tolist(), [], _MOST_BYTES_KEPT, time.monotonic()
+    new = np.flatnonzero(~good).tolist()
+    failures = []
+    room = _MOST_BYTES_KEPT
+    saved = time.monotonic()
     try:
         with progress("Checking images", len(new)) as advance:
             for row, outcome in zip(new, in_parallel(_examine, [images[row] for row in new], threads), strict=True):
                 if isinstance(outcome, Skipped):
                     failures.append(outcome)
                 else:
-                    facts[row], good[row], pixels = (keys[row], *outcome[0]), True, outcome[1]
+                    facts[row] = (keys[row], *outcome[0])
+                    good[row] = True
+                    pixels = outcome[1]
                     if pixels is not None and (room := room - pixels.nbytes) >= 0:
                         images[row] = pixels
                 if memory and time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
@@ -132,7 +144,9 @@ def _keep(
     listing: Listing, images: list[Sample], facts: np.ndarray, good: np.ndarray, skipped: list[Skipped]
 ) -> Dataset:
     """The `good` rows, without the classes and splits that lost all of theirs."""
-    rows, places, facts = np.flatnonzero(good).tolist(), np.cumsum(good) - 1, facts[good]
+    rows = np.flatnonzero(good).tolist()
+    places = np.cumsum(good) - 1
+    facts = facts[good]
     stays = np.ones(len(listing.classes), bool)
     stays[np.setdiff1d(listing.labels, listing.labels[good])] = False
     for label in np.flatnonzero(~stays):

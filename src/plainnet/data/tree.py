@@ -18,7 +18,8 @@ Tree = dict[tuple[str, ...], File]
 
 LARGEST_UNPACKED = 4 << 30
 DECOMPRESSION_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
-_TAR_MARK, _TAR_NAME = slice(257, 262), re.compile(r"\.(tar\.\w+|t[gbx]z2?)$", re.IGNORECASE)
+_TAR_MARK = slice(257, 262)
+_TAR_NAME = re.compile(r"\.(tar\.\w+|t[gbx]z2?)$", re.IGNORECASE)
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 

@@ -1,7 +1,5 @@
 """`accelerate`: the same module, on faster kernels. Nothing here knows any particular network."""
 
-from typing import TypeVar
-
 from torch import nn
 
 from plainnet.arguments import type_checked
@@ -9,13 +7,11 @@ from plainnet.engine.executor import Executor
 from plainnet.engine.proxy import make_proxy, original_of
 from plainnet.engine.snapshot import take_snapshot
 from plainnet.errors import check_choice
-
-PRECISIONS = ("exact", "fast")
-Module = TypeVar("Module", bound=nn.Module)
+from plainnet.options import PRECISIONS
 
 
 @type_checked()
-def accelerate(module: Module, precision: str = "exact", frozen: bool = False) -> Module:
+def accelerate[Module: nn.Module](module: Module, precision: str = "exact", frozen: bool = False) -> Module:
     """A stand-in for `module` whose convolutions, batch norm, ReLU, LRN, pooling and dense layers run faster.
 
     `precision` is "exact" for float32, or "fast" for 16 bits: int16 within a CPU's convolutions, and autocast on CUDA.

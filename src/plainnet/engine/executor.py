@@ -29,7 +29,8 @@ from plainnet.engine.steps import Step
 from plainnet.engine.strides import Layout, contiguous, looks_channels_last
 
 _TAKEN = (torch.conv2d, F.linear, F.adaptive_avg_pool2d, F.max_pool2d)
-_FEWEST_STEPS_REPLAYED, _MOST_REPLAYED = 3, 1 << 20  # floats
+_FEWEST_STEPS_REPLAYED = 3
+_MOST_REPLAYED = 1 << 20  # floats
 _intercepting: ContextVar["Executor | None"] = ContextVar("intercepting", default=None)
 
 

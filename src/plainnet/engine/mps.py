@@ -33,6 +33,7 @@ def _adaptive_avg_pool2d(x: Tensor, output_size: Any) -> Tensor:
 
 def _averaging(side: int, count: int) -> Tensor:
     """(count, side). A window takes in every cell that its share of the axis touches."""
-    windows, cells = torch.arange(count, device="cpu")[:, None], torch.arange(side, device="cpu")
+    windows = torch.arange(count, device="cpu")[:, None]
+    cells = torch.arange(side, device="cpu")
     inside = ((cells + 1) * count > windows * side) & (cells * count < (windows + 1) * side)
     return inside / inside.sum(1, keepdim=True)

@@ -19,7 +19,8 @@ _MOST_FOLDED_CHANNELS = 64
 _FEWEST_CHANNEL_PAIRS = 24  # inputs x filters. With fewer, PyTorch is as quick, and its sums of zeros stay zero
 _FEWEST_DENSE_WEIGHTS = 1 << 20  # PyTorch does smaller products from the cache, with less overhead
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_own_hooks, _global_hooks = attrgetter(*_HOOKS), attrgetter(*(f"_global{table}" for table in _HOOKS))
+_own_hooks = attrgetter(*_HOOKS)
+_global_hooks = attrgetter(*(f"_global{table}" for table in _HOOKS))
 _METHODS = ("__call__", "forward", "_conv_forward", "_check_input_dim")
 
 
@@ -256,7 +257,8 @@ def _match_block(layers: Sequence[Any], shape: Sequence[int], device: torch.devi
     block = match_convolution(shape, call, device)
     if block is None:
         return None
-    shape, covered = block.convolved_shape(shape), 1
+    shape = block.convolved_shape(shape)
+    covered = 1
     parts: dict[str, Any] = {}
     for layer in layers[1:4]:
         if "relu" not in parts and acts_as(layer, nn.ReLU):

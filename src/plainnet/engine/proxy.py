@@ -20,7 +20,8 @@ class _Children(MutableMapping[str, Any]):
     """The original's table of children, with each container replaced by its proxy."""
 
     def __init__(self, original: nn.Module, executor: Executor) -> None:
-        self.original, self.executor = original, executor
+        self.original = original
+        self.executor = executor
         self._proxies: dict[str, nn.Module] = {}
 
     def __getitem__(self, name: str) -> Any:

@@ -11,8 +11,10 @@ from plainnet.data.sources import locate, read_listing
 from plainnet.errors import PlainnetError
 from plainnet.files import user_path
 from plainnet.model.checkpoints import Recognised
-from plainnet.model.model import Description
+from plainnet.model.description import Description
 from plainnet.nets.architectures import LARGEST_SMALL_INPUT, find_architecture
+from plainnet.nets.layers import unroll
+from plainnet.nets.options import vary
 from plainnet.terminal import abridged, say
 
 ClassNames = Sequence[str | int] | str | os.PathLike[str]
@@ -23,18 +25,23 @@ _CIFAR_MEAN = (0.4914, 0.4822, 0.4465)
 def assume(file: Recognised) -> Description:
     """The preprocessing and classes of the best-known tool that writes this layout."""
     size = find_architecture(file.architecture).size
-    is_small, (mean, std) = size <= LARGEST_SMALL_INPUT, _IMAGENET
+    is_small = size <= LARGEST_SMALL_INPUT
+    (mean, std) = _IMAGENET
     if is_small and file.dense_keys[0] != "classifier.1":  # which is chengyangfu's, who keeps ImageNet's figures
         is_huyvnphans = file.options.dense == (4096, 4096)
-        mean, std = _CIFAR_MEAN, (0.2471, 0.2435, 0.2616) if is_huyvnphans else (0.2023, 0.1994, 0.2010)
-    classes, wnids = [str(index) for index in range(file.classes)], None
+        mean = _CIFAR_MEAN
+        std = (0.2471, 0.2435, 0.2616) if is_huyvnphans else (0.2023, 0.1994, 0.2010)
+    classes = [str(index) for index in range(file.classes)]
+    wnids = None
     if file.classes == 1000:
-        classes, wnids = list(known.imagenet_classes().values()), list(known.imagenet_classes())
+        classes = list(known.imagenet_classes().values())
+        wnids = list(known.imagenet_classes())
     elif file.classes == 10 and is_small:
         classes = list(known.CIFAR10_CLASSES)
     return Description(
         architecture=file.architecture,
         options=file.options,
+        layers=unroll(vary(file.architecture, file.options), file.classes),
         classes=classes,
         wnids=wnids,
         preprocessing=Preprocessing(size=size, scales=None if is_small else (256, 256), mean=mean, std=std),

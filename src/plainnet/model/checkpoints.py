@@ -13,7 +13,7 @@ from plainnet.errors import PlainnetError
 from plainnet.model.file import first_mismatch
 from plainnet.model.legacy_format import MAGIC, read_legacy_file
 from plainnet.nets.architectures import ARCHITECTURES, LARGEST_SMALL_INPUT, find_architecture
-from plainnet.nets.builder import Network, build
+from plainnet.nets.network import Network, build
 from plainnet.nets.options import Options
 
 _SAVED_BY_PYTORCH = re.compile(rb"PK\x03\x04.{26}[^/]*/data\.pkl|" + MAGIC.pattern, re.DOTALL)

@@ -1,6 +1,5 @@
 """Write a model as an ONNX graph, and keep the file only if ONNX Runtime agrees with PyTorch on it."""
 
-import copy
 import json
 import os
 from dataclasses import replace
@@ -15,7 +14,8 @@ from plainnet.arguments import type_checked
 from plainnet.errors import PlainnetError
 from plainnet.files import replacing, utf8_name
 from plainnet.model.loading import ModelSource, as_model
-from plainnet.model.model import Model, checked_logits
+from plainnet.model.model import Model
+from plainnet.options import Runtime
 from plainnet.outputs import output_path
 
 _MOST_BYTES = 2**31 - 1  # of a protocol buffer
@@ -31,8 +31,7 @@ def export(model: Model | ModelSource, path: str | os.PathLike[str]) -> float:
     from plainnet.model.onnx_graph import to_onnx
 
     model = as_model(model)
-    if not next(model.net.parameters()).is_cpu:  # the check needs plain float32, at sizes that MPS cannot pool
-        model = replace(model, net=copy.deepcopy(model.net).cpu())
+    model = replace(model, net=model.described()[0].to("cpu", torch.float32))  # MPS cannot pool the check's sizes
     pieces = to_onnx(model, _metadata(model))
     if sum(map(len, pieces)) > _MOST_BYTES:
         raise PlainnetError("The model has more than the 2 GiB that an ONNX file can hold. Train a smaller one.")
@@ -62,16 +61,19 @@ def _disagreement(model: Model, file: Path) -> float:
     """On smooth random images: two at the model's own size, and one of another shape."""
     import onnxruntime
 
-    options, size = onnxruntime.SessionOptions(), model.preprocessing.size
+    options = onnxruntime.SessionOptions()
+    size = model.preprocessing.size
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.disable_prepacking", "1")  # it would take longer than the check
     with utf8_name(file) as name:
         session = onnxruntime.InferenceSession(name, options, providers=["CPUExecutionProvider"])
-    random, errors = torch.Generator().manual_seed(0), []
-    for count, shape in ((2, (size, size)), (1, (size + 3, size + 37))):
+    random = torch.Generator().manual_seed(0)
+    errors = []
+    takes_any_size = bool(model.net.layers(torch.nn.AdaptiveAvgPool2d))
+    for count, shape in ((2, (size, size)), (1, (size + 3, size + 37) if takes_any_size else (size, size))):
         images = F.interpolate(torch.rand(count, 3, 8, 8, generator=random), shape, mode="bilinear")
-        with model.inference("exact", None):
-            expected = checked_logits(model.net(model.inputs(255 * images.permute(0, 2, 3, 1))))
+        with model.inference(Runtime()):
+            expected = model.checked(model.net(model.inputs(255 * images.permute(0, 2, 3, 1))))
         found = torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
         errors.append((found - expected).norm() / expected.norm().clamp(min=1e-6))
     return float(torch.stack(errors).max())

@@ -13,32 +13,30 @@ import numpy as np
 from plainnet import processes
 from plainnet.errors import PlainnetError
 from plainnet.files import check_new_or_empty, replacing
+from plainnet.model.infer import expand
 from plainnet.model.model import Model
-from plainnet.model.stream import expand
+from plainnet.options import Runtime
 from plainnet.terminal import printable, progress
 
 PATHS_FILE = "paths.txt"
 
 
 def write_features(
-    model: Model,
-    paths: Sequence[str],
-    layers: Sequence[str],
-    folder: Path,
-    pool: str | None,
-    precision: str,
-    threads: int | None,
+    model: Model, paths: Sequence[str], layers: Sequence[str], folder: Path, pool: str | None, runtime: Runtime
 ) -> dict[str, tuple[int, ...]]:
     """Returns the shape of each layer's array. The files appear only once they are complete."""
-    processes.first_only(check_new_or_empty)(folder)
-    if processes.team().rank:  # it does its turns, and the first process writes
-        deque(model.feature_batches(expand(paths), layers, pool, precision, threads), 0)
+    processes.rank_zero_only(check_new_or_empty)(folder)
+    if processes.world().rank:  # it does its turns, and the first process writes
+        deque(model.feature_batches(expand(paths), layers, pool, runtime), 0)
         return {}
-    images, is_new, count, shapes = expand(paths), not folder.exists(), 0, {}
+    images = expand(paths)
+    is_new = not folder.exists()
+    count = 0
+    shapes = {}
     try:
         with ExitStack() as stack, progress("Features", len(images)) as advance:
             files: dict[str, IO[bytes]] = {}
-            for batch, features in model.feature_batches(images, layers, pool, precision, threads):
+            for batch, features in model.feature_batches(images, layers, pool, runtime):
                 if not files:
                     folder.mkdir(parents=True, exist_ok=True)
                     shapes = {layer: array.shape[1:] for layer, array in features.items()}

@@ -2,9 +2,10 @@
 
 import json
 import re
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pydantic
 import safetensors
@@ -15,12 +16,12 @@ from torch import Tensor
 
 from plainnet.errors import PlainnetError
 from plainnet.files import replacing, utf8_name
+from plainnet.model.migrations import FROM_FORMAT_1
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_FILE = "model.safetensors"
 _METADATA_KEY = "plainnet"
 _CHECKSUM = re.compile(r', "checksum": "(\w*)"\}$')
-Record = TypeVar("Record")
 
 
 def dump_record(record: Any, indent: int | None = None) -> str:
@@ -29,22 +30,29 @@ def dump_record(record: Any, indent: int | None = None) -> str:
     return json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=indent)
 
 
-def parse_record(text: str | bytes, kind: type[Record], origin: Path) -> Record:
+def parse_record[Record](text: str | bytes, kind: type[Record], origin: Path) -> Record:
     try:
         fields = json.loads(text)
         version = fields["format_version"]
-        if version == FORMAT_VERSION:
+        if version == 1:
+            fields = FROM_FORMAT_1.get(kind.__name__, dict)(fields)
+        if version in (1, FORMAT_VERSION):
             return pydantic.TypeAdapter(kind).validate_python(fields)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         raise PlainnetError(f"{origin} is damaged ({'.'.join(map(str, problem['loc']))}: {problem['msg']}).") from error
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+    except PlainnetError as error:
+        raise PlainnetError(f"{origin} is damaged ({error})") from error
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise PlainnetError(f"{origin} is damaged: its description cannot be read. Use another copy.") from error
     raise PlainnetError(f"{origin} is in format {version}, and this plainnet reads {FORMAT_VERSION}. Upgrade plainnet.")
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], record: Any) -> None:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in plain.values())
+    # safetensors refuses tensors that share memory, as tied layers' do.
+    plain |= {name: tensor.clone() for name, tensor in plain.items() if users[tensor.untyped_storage().data_ptr()] > 1}
     text = dump_record(record)
     signed = f'{text[:-1]}, "checksum": "{_checksum(plain, text)}"}}'
     with replacing(path) as partial:

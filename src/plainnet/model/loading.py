@@ -15,6 +15,7 @@ from plainnet.errors import PlainnetError
 from plainnet.files import user_path
 from plainnet.model.assumptions import ClassNames, assume, override, say_assumptions
 from plainnet.model.checkpoints import read_pytorch_file, recognise
+from plainnet.model.description import Description
 from plainnet.model.file import (
     MODEL_FILE,
     check_checksum,
@@ -23,11 +24,11 @@ from plainnet.model.file import (
     parse_record,
     read_safetensors,
 )
-from plainnet.model.model import Description, Model
+from plainnet.model.model import Model
 from plainnet.model.public import fetch_public_weights
 from plainnet.nets.architectures import ARCHITECTURES, WITH_PUBLIC_WEIGHTS
-from plainnet.nets.builder import build
 from plainnet.runtime import advising_on_memory
+from plainnet.tasks import TASKS
 from plainnet.terminal import say
 
 ModelSource = str | os.PathLike[str]
@@ -65,7 +66,8 @@ def _read_model(
     tensors, record = read_safetensors(path, is_public) if is_safetensors(path) else (read_pytorch_file(path), None)
     if record is None:
         recognised = recognise(tensors, path, os.fspath(source) if is_public else arch)
-        tensors, description = recognised.tensors, assume(recognised)
+        tensors = recognised.tensors
+        description = assume(recognised)
     elif re.match(r'\{"format_version": \d+, "history"', record):
         raise PlainnetError(f"{path} is a run's checkpoint, which only `plainnet resume` reads. Give the run's folder.")
     else:
@@ -74,8 +76,7 @@ def _read_model(
         raise PlainnetError(f"{source} holds {description.architecture}, not {arch}. Leave out --arch.")
     description = override(description, classes, mean, std)
 
-    with torch.device("meta"):
-        net = build(description.architecture, len(description.classes), **description.options.given())
+    net = description.empty_network()
     expected: dict[str, Tensor] = net.state_dict()
     check_tensors(tensors, expected, path, description.architecture)
     check_checksum(tensors, record, path)
@@ -85,7 +86,8 @@ def _read_model(
         say_assumptions(source, description)
     if (trained := description.provenance) and trained.epochs_done < trained.epochs_planned:
         say(f"{source} is unfinished: it has had {trained.epochs_done} of its {trained.epochs_planned} epochs.")
-    return Model(net=net.eval(), **vars(description))
+    stated = {name: getattr(description, name) for name in ("classes", "wnids", "preprocessing", "provenance")}
+    return Model(net=net, task=TASKS[description.task], **stated)
 
 
 def load_public(name: str) -> Model:

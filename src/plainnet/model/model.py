@@ -1,11 +1,11 @@
-"""A network with its classes and preprocessing: predict with it, and save it."""
+"""A network with its task, classes and preprocessing: predict with it, and save it."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,68 +13,29 @@ from torch import Tensor, nn
 
 from plainnet.arguments import type_checked
 from plainnet.data.images import ImageSource
-from plainnet.data.preprocessing import Preprocessing
+from plainnet.data.preprocessing import Preprocessing, from_rgb
 from plainnet.engine import accelerate
 from plainnet.errors import NotFiniteError, PlainnetError, check_choice
 from plainnet.files import user_path
+from plainnet.model.description import Description, Provenance, check_names, plain_copy
 from plainnet.model.file import write_tensors
-from plainnet.model.provenance import Provenance, unpack_digests
-from plainnet.model.stream import Named, expand, is_collection, map_batches
-from plainnet.nets.builder import Module, Network
+from plainnet.model.infer import Named, expand, infer_named, is_collection
+from plainnet.nets.layers import Layer, check_layers, unroll
+from plainnet.nets.network import Network
 from plainnet.nets.options import Options, vary
 from plainnet.nets.summary import summarise
 from plainnet.nets.taps import Taps
+from plainnet.options import Runtime
 from plainnet.outputs import check_replaceable
 from plainnet.parallel import shared
-from plainnet.runtime import choose_threads, computing, send
+from plainnet.runtime import computing, send
+from plainnet.tasks import TASKS, Task
 from plainnet.terminal import abridged
 
 Images = ImageSource | Iterable[ImageSource]
+Prediction = dict[str, Any]
 _POOLS: dict[str, Any] = {"mean": torch.mean, "max": torch.amax}
 _WORK_OF_LOADING = 1e11  # multiply-adds: six images of VGG16
-
-
-class Guess(TypedDict):
-    label: str
-    index: int
-    probability: float
-    wnid: NotRequired[str]
-
-
-class Prediction(TypedDict):
-    path: str | None
-    top: list[Guess]
-
-
-@dataclass(kw_only=True, eq=False)
-class Description:
-    """All of a model but its weights. A model file holds it as metadata."""
-
-    architecture: str
-    options: Options = field(default_factory=Options)
-    classes: list[str]
-    wnids: list[str] | None = field(default=None, repr=False)
-    """The WordNet id of each class, for ImageNet models."""
-    preprocessing: Preprocessing
-    provenance: Provenance | None = field(default=None, repr=False)
-
-    def __post_init__(self) -> None:
-        size = vary(self.architecture, self.options).size
-        if self.preprocessing.size != size:
-            raise PlainnetError(f"{self.architecture} takes {size} pixels, not {self.preprocessing.size}")
-        if self.wnids is not None and len(self.wnids) != len(self.classes):
-            raise PlainnetError("there must be a wnid for each class")
-
-
-def training_digests(model: Description | None) -> np.ndarray:
-    """Those of its training images that a model remembers."""
-    return unpack_digests(model.provenance.training_images if model and model.provenance else "")
-
-
-def checked_logits(logits: Tensor) -> Tensor:
-    if not logits.isfinite().all():
-        raise NotFiniteError("The model's output is NaN or infinite: its weights are damaged or have diverged.")
-    return logits.cpu()
 
 
 @contextmanager
@@ -89,11 +50,47 @@ def _evaluation_mode(net: nn.Module) -> Iterator[None]:
 
 
 @dataclass(kw_only=True, eq=False)
-class Model(Description):
+class Model:
     net: Network = field(repr=False)
-    """The plain PyTorch module."""
+    """The plain PyTorch module. Edits to it are used and saved."""
+    task: Task = field(default=TASKS["classes"], repr=False)
+    classes: list[str]
+    """The name of each output."""
+    wnids: list[str] | None = field(default=None, repr=False)
+    """The WordNet id of each class, for ImageNet models."""
+    preprocessing: Preprocessing
+    provenance: Provenance | None = field(default=None, repr=False)
     single_use: bool = field(default=False, repr=False)
     """Whether the process ends after one job, as a command does."""
+
+    @property
+    def architecture(self) -> str:
+        return self.net.architecture
+
+    @property
+    def options(self) -> Options:
+        return self.net.options
+
+    def is_edited(self) -> bool:
+        """Whether its layers are other than its architecture and options give."""
+        return self.net.describe() != unroll(vary(self.architecture, self.options), len(self.classes))
+
+    def layers_with(self, architecture: str, changes: Options, classes: int) -> list[Layer]:
+        """Its layers, as another architecture, other options or another number of classes would have them."""
+        options = replace(self.options, **changes.given())
+        table = vary(architecture, options)
+        if not self.is_edited():
+            return unroll(table, classes)
+        if architecture != self.architecture or replace(options, size=self.options.size) != self.options:
+            raise PlainnetError("The network has been edited by hand, so of its options only --size can be changed.")
+        *layers, head = self.net.describe()
+        layers.append(replace(head, arguments=head.arguments | {"out_features": classes}))
+        check_layers(layers, table.size)
+        return layers
+
+    def trained_on(self) -> np.ndarray:
+        """The digests of the training images that it remembers."""
+        return self.provenance.trained_on() if self.provenance else np.zeros(0, np.uint64)
 
     @type_checked()
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -102,37 +99,66 @@ class Model(Description):
         self.write(user_path(path))
 
     def write(self, path: Path) -> None:
-        description = Description(**{part.name: getattr(self, part.name) for part in fields(Description)})
-        write_tensors(path, self.net.state_dict(), description)
+        net, description = self.described()
+        write_tensors(path, net.state_dict(), description)
 
-    def inputs(self, pixels: Tensor | np.ndarray) -> Tensor:
+    def described(self) -> tuple[Network, Description]:
+        """The network as a file would hold it, or an error that names the edit which no file can hold."""
+        if not isinstance(self.net, Network):
+            raise PlainnetError(f"model.net must come from plainnet.build or plainnet.load, not be a {type(self.net)}.")
+        description = Description(
+            architecture=self.architecture,
+            options=self.options,
+            layers=self.net.describe(),
+            task=self.task.name,
+            classes=list(map(str, self.classes)),
+            wnids=self.wnids,
+            preprocessing=self.preprocessing,
+            provenance=self.provenance,
+        )
+        with torch.no_grad(), shared(_evaluation_mode, self.net):
+            return plain_copy(self.net, description), description
+
+    @type_checked("pixels")
+    def inputs(self, pixels: Tensor | np.ndarray, in_place: bool = False) -> Tensor:
         """(images, height, width, 3) in 0..255 as the network takes them, on its device."""
         if not isinstance(pixels, Tensor | np.ndarray) or pixels.ndim != 4 or pixels.shape[3] != 3:
             found = tuple(pixels.shape) if hasattr(pixels, "shape") else f"a {type(pixels).__name__}"
             raise PlainnetError(f"pixels must be a tensor or an array of (images, height, width, 3), not {found}.")
-        return self.preprocessing.normalise(send(pixels, next(self.net.parameters()).device))
+        images = self.preprocessing.normalise(send(pixels, next(self.net.parameters()).device), in_place)
+        return from_rgb(images, self.net)
 
-    def indices(self, names: Sequence[str], owner: str) -> list[int]:
+    def checked(self, logits: Tensor) -> Tensor:
+        """On the CPU."""
+        check_names(logits.shape[1], self.classes, self.wnids)
+        if not logits.isfinite().all():
+            raise NotFiniteError("The model's output is NaN or infinite: its weights are damaged or have diverged.")
+        return logits.cpu()
+
+    def indices(self, names: Sequence[str], owner: str = "The data") -> list[int]:
         """Classes are matched by name or wnid, never by position: other lists may be in another order or lack some."""
         spellings = ([name.replace(" ", "_") for name in self.classes], self.wnids or (), self.classes)
         index = {name: label for spelling in spellings for label, name in enumerate(spelling)}
         if (unknown := next((name for name in names if name not in index), None)) is not None:
             known = abridged(self.classes) + (f" (or by wnid, such as {self.wnids[0]})" if self.wnids else "")
-            raise PlainnetError(
-                f"{owner} has the class {unknown!r}, which the model does not. Its classes are: {known}."
-            )
+            raise PlainnetError(f"{owner} has the class {unknown!r}, but the model's classes are: {known}.")
         return [index[name] for name in names]
 
     @contextmanager
-    def inference(self, precision: str, threads: int | None) -> Iterator[None]:
+    def inference(self, runtime: Runtime) -> Iterator[None]:
         """Evaluation mode without gradients. Every layer's mode is put back afterwards."""
-        with computing(precision, threads), torch.no_grad(), shared(_evaluation_mode, self.net):
+        with computing(runtime), torch.no_grad(), shared(_evaluation_mode, self.net):
             yield
 
-    def accelerated(self, module: Module, precision: str, images: int) -> Module:
+    def accelerated[Module: nn.Module](self, module: Module, runtime: Runtime, images: int) -> Module:
         """`module`, a part of the network, for so many images. PyTorch finishes a few before the kernels load."""
-        is_brief = self.single_use and images * summarise(self.net.architecture, 1).multiply_adds < _WORK_OF_LOADING
-        return module if is_brief and next(self.net.parameters()).is_cpu else accelerate(module, precision)
+        is_brief = self.single_use and next(self.net.parameters()).is_cpu
+        if (
+            is_brief
+            and images * summarise(self.net.describe(), self.preprocessing.size).multiply_adds < _WORK_OF_LOADING
+        ):
+            return module
+        return accelerate(module, runtime.precision)
 
     @type_checked("images")
     def predict(self, images: Images, top: int = 5) -> Prediction | list[Prediction]:
@@ -148,12 +174,12 @@ class Model(Description):
         """As `predict`, but each result comes as soon as its batch is done."""
         if top < 1:
             raise PlainnetError(f"top must be at least 1, not {top}.")
-        for batch, logits in self._run(self.net, checked_logits, expand(images), precision, threads):
-            for image, probabilities in zip(batch, logits.softmax(1).numpy(), strict=True):
-                best = np.argsort(-probabilities, kind="stable")[:top].tolist()
-                yield Prediction(
-                    path=image.path, top=[self._guess(index, float(probabilities[index])) for index in best]
-                )
+        runtime = Runtime(precision=precision, threads=threads)
+        named = expand(images)
+        net = self.accelerated(self.net, runtime, len(named))
+        for batch, logits in infer_named(self, lambda inputs: self.checked(net(inputs)), named, runtime):
+            for image, outputs in zip(batch, self.task.activate(logits).numpy(), strict=True):
+                yield {"path": image.path} | self.task.predict(outputs, self.classes, self.wnids, top)
 
     @type_checked("images")
     def features(
@@ -171,9 +197,10 @@ class Model(Description):
         strict = [Named(image.source, in_folder=False) for image in expand(images)]
         if not strict:
             raise PlainnetError("Give at least one image.")
+        names = [layers] if isinstance(layers, str) else layers
         arrays: dict[str, np.ndarray] = {}
         done = 0
-        for batch, features in self.feature_batches(strict, layers, pool, precision, threads):
+        for batch, features in self.feature_batches(strict, names, pool, Runtime(precision=precision, threads=threads)):
             for layer, values in features.items():
                 if layer not in arrays:
                     arrays[layer] = np.empty((len(strict), *values.shape[1:]), np.float32)
@@ -182,41 +209,14 @@ class Model(Description):
         return arrays
 
     def feature_batches(
-        self,
-        images: Sequence[Named],
-        layers: str | Sequence[str],
-        pool: str | None,
-        precision: str,
-        threads: int | None,
+        self, images: Sequence[Named], layers: Sequence[str], pool: str | None, runtime: Runtime
     ) -> Iterator[tuple[list[Named], dict[str, np.ndarray]]]:
         if pool is not None:
             check_choice("pool", pool, _POOLS)
-        names = [layers] if isinstance(layers, str) else list(layers)
+        taps = self.accelerated(Taps(self.net, layers), runtime, len(images))
 
-        def arrays(outputs: dict[str, Tensor]) -> dict[str, np.ndarray]:
-            pooled = {n: _POOLS[pool](x, (2, 3)) if pool and x.ndim == 4 else x for n, x in outputs.items()}
-            return {name: pooled[name].cpu().contiguous().numpy() for name in names}
+        def forward(inputs: Tensor) -> dict[str, np.ndarray]:
+            pooled = {name: _POOLS[pool](x, (2, 3)) if pool and x.ndim == 4 else x for name, x in taps(inputs).items()}
+            return {name: pooled[name].cpu().contiguous().numpy() for name in layers}
 
-        return self._run(Taps(self.net, names), arrays, images, precision, threads)
-
-    def _run(
-        self,
-        module: nn.Module,
-        finish: Callable[[Any], Any],
-        images: Sequence[Named],
-        precision: str,
-        threads: int | None,
-    ) -> Iterator[tuple[list[Named], Any]]:
-        quick, count = self.accelerated(module, precision, len(images)), choose_threads(threads)
-
-        def work(pixels: Tensor) -> Any:
-            with self.inference(precision, count):  # left again before the caller's code runs
-                return finish(quick(self.inputs(pixels)))
-
-        return map_batches(work, images, self.preprocessing, count)
-
-    def _guess(self, index: int, probability: float) -> Guess:
-        guess = Guess(label=self.classes[index], index=index, probability=probability)
-        if self.wnids is not None:
-            guess["wnid"] = self.wnids[index]
-        return guess
+        return infer_named(self, forward, images, runtime)

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import helper
-from torch import Tensor, nn
+from torch import Tensor
 
-from plainnet.errors import PlainnetError
+from plainnet.data.preprocessing import LUMA
 from plainnet.model.model import Model
+from plainnet.nets.layers import Layer, input_channels
 from plainnet.outputs import MAKER
 
-_OPSET, _IR_VERSION = 17, 8
-_ACTIVATIONS = {nn.ReLU: "Relu", nn.Tanh: "Tanh", nn.Sigmoid: "Sigmoid"}
+_OPSET = 17
+_IR_VERSION = 8
 _FLOAT = onnx.TensorProto.FLOAT
 _LENGTH_DELIMITED = 2
 Pieces = list[bytes | memoryview]
@@ -28,15 +29,22 @@ def to_onnx(model: Model, metadata: dict[str, str]) -> Pieces:
     graph = _Graph(helper.make_graph([], model.architecture, [images], [logits]))
     mean, std = np.array([model.preprocessing.mean, model.preprocessing.std], np.float32)[..., None, None]
     x = graph.add("Div", graph.add("Sub", "images", mean), std)
-    for name in model.net.layer_paths:
-        x = graph.rename_last(name) if _add_layer(graph, model.net.layer(name), x) != x else x
+    if input_channels(layers := model.net.describe()) == 1:
+        x = graph.add("Conv", x, np.array(LUMA, np.float32).reshape(1, 3, 1, 1))
+    first_dense = next(layer for layer in layers if layer.path.startswith("classifier"))
+    for layer in layers:
+        x = graph.add("Flatten", x) if layer is first_dense else x
+        if layer.kind not in ("dropout", "identity"):
+            _add_layer(graph, layer, model.net.get_submodule(layer.path), x)
+            x = graph.rename_last(layer.name)
     graph.rename_last("logits")
     return _with_field(heading, "graph", graph.pieces())
 
 
 def _with_field(message: Any, name: str, content: Pieces) -> Pieces:
     """`message`, encoded with one more field. Protobuf itself would copy the weights three times."""
-    size, varint = sum(map(len, content)), []
+    size = sum(map(len, content))
+    varint = []
     while size > 127:
         size, low = divmod(size, 128)
         varint.append(128 + low)
@@ -65,39 +73,42 @@ class _Graph:
 
     def _constant(self, value: Any) -> str:
         array = value.detach().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
-        name, kind = f"c{len(self.constants)}", helper.np_dtype_to_tensor_dtype(array.dtype)
+        name = f"c{len(self.constants)}"
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
         tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=kind)
         self.constants.append(_with_field(tensor, "raw_data", [array.ravel().data.cast("B")]))
         return name
 
 
-def _add_layer(graph: _Graph, layer: Any, x: str) -> str:
-    match layer:
-        case nn.Conv2d():
-            window = {"strides": layer.stride, "pads": layer.padding * 2, "group": layer.groups}
-            return graph.add("Conv", x, layer.weight, layer.bias, kernel_shape=layer.kernel_size, **window)
-        case nn.BatchNorm2d():
-            tensors = layer.weight, layer.bias, layer.running_mean, layer.running_var
-            return graph.add("BatchNormalization", x, *tensors, epsilon=layer.eps)
-        case nn.LocalResponseNorm():
-            return graph.add("LRN", x, size=layer.size, alpha=layer.alpha, beta=layer.beta, bias=layer.k)
-        case nn.MaxPool2d():
-            sides = {"kernel_shape": [layer.kernel_size] * 2, "strides": [layer.stride] * 2}
-            return graph.add("MaxPool", x, pads=[layer.padding] * 4, **sides)
-        case nn.AdaptiveAvgPool2d(output_size=1):
-            return graph.add("Flatten", graph.add("GlobalAveragePool", x))
-        case nn.AdaptiveAvgPool2d(output_size=int(side)):
-            down, across = (_averages(graph, x, axis, side) for axis in (2, 3))
+def _add_layer(graph: _Graph, layer: Layer, module: Any, x: str) -> str:
+    given = layer.arguments
+    _, stride, padding = layer.window()
+    window = {"kernel_shape": [given.get("kernel_size")] * 2, "strides": [stride] * 2, "pads": [padding] * 4}
+    tensors = [tensor for tensor in module.state_dict().values() if tensor.is_floating_point()]  # in ONNX's order
+    match layer.type:
+        case "Conv2d":
+            return graph.add("Conv", x, *tensors, group=given["groups"], dilations=[given["dilation"]] * 2, **window)
+        case "Linear":
+            return graph.add("Gemm", x, *tensors, transB=1)
+        case "BatchNorm1d" | "BatchNorm2d":
+            return graph.add("BatchNormalization", x, *tensors, epsilon=float(given["eps"]))
+        case "LocalResponseNorm":
+            constants = {"alpha": float(given["alpha"]), "beta": float(given["beta"]), "bias": float(given["k"])}
+            return graph.add("LRN", x, size=given["size"], **constants)
+        case "MaxPool2d":
+            return graph.add("MaxPool", x, ceil_mode=int(given["ceil_mode"]), **window)
+        case "AvgPool2d":
             return graph.add(
-                "Flatten", graph.add("MatMul", graph.add("MatMul", down, x), graph.add("Transpose", across))
+                "AveragePool", x, **window, **{key: int(given[key]) for key in ("ceil_mode", "count_include_pad")}
             )
-        case nn.Linear():
-            return graph.add("Gemm", x, layer.weight, layer.bias, transB=1)
-        case nn.Dropout():
-            return x
-    if type(layer) not in _ACTIVATIONS:
-        raise PlainnetError(f"The network has been given a {type(layer).__name__}, which export does not know.")
-    return graph.add(_ACTIVATIONS[type(layer)], x)
+        case "AdaptiveAvgPool2d" if given["output_size"] == 1:
+            return graph.add("GlobalAveragePool", x)
+        case "AdaptiveAvgPool2d":
+            down, across = (_averages(graph, x, axis, given["output_size"]) for axis in (2, 3))
+            return graph.add("MatMul", graph.add("MatMul", down, x), graph.add("Transpose", across))
+        case "LeakyReLU":
+            return graph.add("LeakyRelu", x, alpha=float(given["negative_slope"]))
+    return graph.add(layer.type.capitalize(), x)
 
 
 def _averages(graph: _Graph, x: str, axis: int, side: int) -> str:

@@ -33,16 +33,19 @@ def _fetch_from_hub(repository: str) -> Path:
 
     from plainnet.data.download import DownloadError, fetch
 
-    url, cure = hub.hf_hub_url(repository, _HUB_FILE), "give its path as the model"
+    url = hub.hf_hub_url(repository, _HUB_FILE)
+    cure = "give its path as the model"
     try:
         published = hub.get_hf_file_metadata(url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
     except Exception as error:  # the hub passes on the errors of whichever HTTP library it uses
         raise DownloadError(url, type(error).__name__, cure) from error
-    commit, sha256 = published.commit_hash or "", published.etag or ""
+    commit = published.commit_hash or ""
+    sha256 = published.etag or ""
     if not (re.fullmatch("[0-9a-f]{40,64}", commit) and re.fullmatch("[0-9a-f]{64}", sha256)):
         raise DownloadError(url, "the server gives no checksum for it", cure)
     folder = Path(hub.constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
-    path, partial = folder / "snapshots" / commit / _HUB_FILE, folder / "blobs" / f"{sha256}{PARTIAL_SUFFIX}"
+    path = folder / "snapshots" / commit / _HUB_FILE
+    partial = folder / "blobs" / f"{sha256}{PARTIAL_SUFFIX}"
     try:
         fetch(url, f"sha256:{sha256}", path, partial, build_hf_headers())
     except DownloadError as error:

@@ -1,4 +1,4 @@
-"""Every network as a table: stages of convolutions, each closed by a max pool, and then dense layers."""
+"""Every network as a table: stages of convolutions, each closed by a pool, and then dense layers."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -25,6 +25,7 @@ class Pool:
     kernel: int
     stride: int = 2
     padding: int = 0
+    average: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ class Architecture:
     family: Literal["alexnet", "vgg"]
     stages: tuple[Stage, ...]
     size: int
-    """Side of the square RGB input, in pixels."""
+    """Side of the square input, in pixels."""
+    in_channels: int = 3
     classes: int = 1000
     """How many outputs there are unless the user says otherwise."""
     activation: str = "relu"

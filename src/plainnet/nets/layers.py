@@ -1,81 +1,180 @@
-"""Unroll an architecture's table into named layers, deriving every shape. This needs no PyTorch."""
+"""A network as a list of named layers, which a table unrolls into and a model file holds. This needs no PyTorch."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from plainnet.errors import PlainnetError
-from plainnet.nets.architectures import Architecture, Conv, Pool
+from plainnet.nets.architectures import LRN, Architecture
 
+LARGEST_SIZE = 4096
 MOST_CLASSES = 1_000_000
+ACTIVATIONS = {"relu": "ReLU", "tanh": "Tanh", "sigmoid": "Sigmoid"}
+_WINDOW = {"kernel_size": 1, "stride": 1, "padding": 0}
+_INPUTS = ("in_channels", "in_features", "num_features")
+
+
+class LayerType(NamedTuple):
+    kind: str
+    prefix: str
+    """Of a layer's name."""
+    defaults: dict[str, Any]
+
+
+LAYER_TYPES = {
+    "Conv2d": LayerType(
+        "conv", "conv", {"in_channels": 1, "out_channels": 1, **_WINDOW, "dilation": 1, "groups": 1, "bias": True}
+    ),
+    "Linear": LayerType("dense", "fc", {"in_features": 1, "out_features": 1, "bias": True}),
+    "BatchNorm1d": LayerType("batch_norm", "bn", {"num_features": 1, "eps": 1e-5}),
+    "BatchNorm2d": LayerType("batch_norm", "bn", {"num_features": 1, "eps": 1e-5}),
+    "LocalResponseNorm": LayerType("lrn", "norm", LRN),
+    "MaxPool2d": LayerType("pool", "pool", {**_WINDOW, "ceil_mode": False}),
+    "AvgPool2d": LayerType("pool", "pool", {**_WINDOW, "ceil_mode": False, "count_include_pad": True}),
+    "AdaptiveAvgPool2d": LayerType("average", "avgpool", {"output_size": 1}),
+    "Dropout": LayerType("dropout", "drop", {"p": 0.5}),
+    "Identity": LayerType("identity", "identity", {}),
+    "LeakyReLU": LayerType("relu", "relu", {"negative_slope": 0.01}),
+    **{name: LayerType(kind, kind, {}) for kind, name in ACTIVATIONS.items()},
+}
 
 
 @dataclass(frozen=True)
 class Layer:
     name: str
-    kind: str
-    """conv, batch_norm, lrn, pool, average, dense, dropout, or an activation."""
-    inputs: int
-    """Channels or features."""
-    shape: tuple[int, ...]
-    """Of the output for one image: (channels, side, side) or (features,)."""
-    window: Conv | Pool | None = None
+    """As in the papers: conv3_2."""
+    path: str
+    """As in the state dict: features.12."""
+    type: str
+    """The class in `torch.nn`."""
+    arguments: dict[str, Any]
+
+    @property
+    def kind(self) -> str:
+        """A layer that plainnet does not know is taken for an activation."""
+        return LAYER_TYPES.get(self.type, LAYER_TYPES["ReLU"]).kind
+
+    def window(self) -> tuple[int, int, int]:
+        """How many pixels one output spans, the stride, and the padding."""
+        kernel, stride, padding = (self.arguments.get(name, default) for name, default in _WINDOW.items())
+        return self.arguments.get("dilation", 1) * (kernel - 1) + 1, stride, padding
 
 
-def minimum_size(architecture: Architecture, last: str | None = None) -> int:
-    """The smallest input that leaves a pixel in the last map, or in that of the layer named `last`."""
-    layers, side = list(_features(architecture)), 1
-    for layer in layers[next((index for index, layer in enumerate(layers) if layer.name == last), -1) :: -1]:
-        if (window := layer.window) is not None:
-            side = max(1, (side - 1) * window.stride + window.kernel - 2 * window.padding)
+def unroll(architecture: Architecture, classes: int) -> list[Layer]:
+    if not 1 <= classes <= MOST_CLASSES:
+        raise PlainnetError(f"A network needs at least one class and at most {MOST_CLASSES:,}, not {classes:,}.")
+    layers = [_layer(f"features.{index}", *row) for index, row in enumerate(_features(architecture))]
+    channels, side, _ = output_shapes(layers, architecture.size)[-1]
+    side = architecture.final_side or side
+    layers.append(_layer("avgpool", "avgpool", "AdaptiveAvgPool2d", [side]))
+    for index, row in enumerate(_classifier(architecture, channels * side**2, classes)):
+        layers.append(_layer(f"classifier.{index}" if architecture.dense else "classifier", *row))
+    check_layers(layers, architecture.size)
+    return layers
+
+
+def _layer(path: str, name: str, type: str, values: list[Any]) -> Layer:
+    """`values` are the first arguments."""
+    defaults = LAYER_TYPES[type].defaults
+    return Layer(name, path, type, defaults | dict(zip(defaults, values, strict=False)))
+
+
+def _features(architecture: Architecture) -> Iterator[tuple[str, str, list[Any]]]:
+    channels = architecture.in_channels
+    for stage in architecture.stages:
+        for conv in stage.convs:
+            number = conv.name.removeprefix("conv")
+            yield conv.name, "Conv2d", [channels, conv.filters, conv.kernel, conv.stride, conv.padding, 1, conv.groups]
+            if architecture.batch_norm:
+                yield f"bn{number}", "BatchNorm2d", [conv.filters]
+            yield architecture.activation + number, ACTIVATIONS[architecture.activation], []
+            if conv.lrn:
+                yield f"norm{number.removesuffix('_1')}", "LocalResponseNorm", []
+            channels = conv.filters
+        pool = stage.pool
+        yield stage.pool_name, "AvgPool2d" if pool.average else "MaxPool2d", [pool.kernel, pool.stride, pool.padding]
+
+
+def _classifier(architecture: Architecture, features: int, classes: int) -> Iterator[tuple[str, str, list[Any]]]:
+    for number, size in enumerate(architecture.dense, start=6):  # both papers count five stages first
+        dropout = f"drop{number}", "Dropout", [architecture.dropout]
+        dense = f"fc{number}", "Linear", [features, size]
+        activation: Any = f"{architecture.activation}{number}", ACTIVATIONS[architecture.activation], []
+        yield from (dropout, dense, activation) if architecture.dropout_first else (dense, activation, dropout)
+        features = size
+    yield f"fc{6 + len(architecture.dense)}", "Linear", [features, classes]
+
+
+def input_channels(layers: Sequence[Layer]) -> int:
+    return next((layer.arguments["in_channels"] for layer in layers if layer.type == "Conv2d"), 3)
+
+
+def up_to(layers: list[Layer], last: str) -> list[Layer]:
+    """All of them, if none is called `last`."""
+    return next((layers[: index + 1] for index, layer in enumerate(layers) if layer.name == last), layers)
+
+
+def minimum_size(layers: Sequence[Layer]) -> int:
+    """The smallest input that leaves a pixel in the last map."""
+    side = 1
+    for layer in reversed(layers):
+        span, stride, padding = layer.window()
+        spare = stride - 1 if layer.arguments.get("ceil_mode") else 0
+        side = max(1, (side - 1) * stride + span - 2 * padding - spare)
     return side
 
 
-def unroll(architecture: Architecture, classes: int) -> tuple[list[Layer], Layer, list[Layer]]:
-    """The feature layers, the averaging of their last map, and the classifier's layers."""
-    if architecture.size < (minimum := minimum_size(architecture)):
-        raise PlainnetError(f"A size of {architecture.size} is too small for this network. Its minimum is {minimum}.")
-    if not 1 <= classes <= MOST_CLASSES:
-        raise PlainnetError(f"A network needs at least one class and at most {MOST_CLASSES:,}, not {classes:,}.")
-    features = list(_features(architecture))
-    channels, side, _ = features[-1].shape
-    side = architecture.final_side or side
-    average = Layer("avgpool", "average", channels, (channels, side, side))
-    return features, average, list(_classifier(architecture, math.prod(average.shape), classes))
+def output_shapes(layers: Sequence[Layer], size: int) -> list[tuple[int, ...]]:
+    """For one image: (channels, side, side), or in the classifier (features,)."""
+    if size < (minimum := minimum_size(layers)):
+        raise PlainnetError(f"A size of {size} is too small for this network. Its minimum is {minimum}.")
+    shapes: list[tuple[int, ...]] = [(input_channels(layers), size, size)]
+    for layer in layers:
+        if layer.path.startswith("classifier"):
+            shapes.append((layer.arguments.get("out_features", math.prod(shapes[-1])),))
+        else:
+            side = layer.arguments.get("output_size") or _side_after(layer, shapes[-1][-1])
+            shapes.append((layer.arguments.get("out_channels", shapes[-1][0]), side, side))
+    return shapes[1:]
 
 
-def _side_after(side: int, window: Conv | Pool) -> int:
-    return (side + 2 * window.padding - window.kernel) // window.stride + 1
+def _side_after(layer: Layer, side: int) -> int:
+    span, stride, padding = layer.window()
+    steps, left_over = divmod(side + 2 * padding - span, stride)
+    has_partial_window = layer.arguments.get("ceil_mode") and left_over and (steps + 1) * stride < side + padding
+    return steps + (2 if has_partial_window else 1)
 
 
-def _features(architecture: Architecture) -> Iterator[Layer]:
-    channels, side = 3, architecture.size
-    for stage in architecture.stages:
-        for conv in stage.convs:
-            if channels % conv.groups:
-                raise PlainnetError(f"{conv.name} cannot divide {channels} channels between {conv.groups} groups.")
-            side, number = _side_after(side, conv), conv.name.removeprefix("conv")
-            yield Layer(conv.name, "conv", channels, (conv.filters, side, side), conv)
-            channels = conv.filters
-            activation = Layer(
-                architecture.activation + number, architecture.activation, channels, (channels, side, side)
-            )
-            if architecture.batch_norm:
-                yield replace(activation, name=f"bn{number}", kind="batch_norm")
-            yield activation
-            if conv.lrn:
-                yield replace(activation, name=f"norm{number.removesuffix('_1')}", kind="lrn")
-        side = _side_after(side, stage.pool)
-        yield Layer(stage.pool_name, "pool", channels, (channels, side, side), stage.pool)
+def check_layers(layers: Sequence[Layer], size: int) -> None:
+    """That each is of a known type and fits the one before, for images of this size."""
+    for layer in layers:
+        _check_layer(layer)
+    if not layers or layers[-1].type != "Linear" or len({layer.name for layer in layers}) < len(layers):
+        raise PlainnetError("The network must end in a Linear layer, and no two layers may have one name.")
+    for layer, shape in zip(layers, [(input_channels(layers), size, size), *output_shapes(layers, size)], strict=False):
+        given = math.prod(shape) if layer.path.startswith("classifier") else shape[0]
+        taken = next((layer.arguments[name] for name in _INPUTS if name in layer.arguments), given)
+        if taken != given:
+            raise PlainnetError(f"{layer.name} takes {taken} inputs, but the layer before it gives {given}.")
+        groups = layer.arguments.get("groups", 1)
+        for channels in (given, layer.arguments.get("out_channels", given)):
+            if channels % groups:
+                raise PlainnetError(f"{layer.name} cannot divide {channels} channels between {groups} groups.")
 
 
-def _classifier(architecture: Architecture, features: int, classes: int) -> Iterator[Layer]:
-    for number, size in enumerate(architecture.dense, start=6):  # both papers count five stages first
-        if architecture.dropout_first:
-            yield Layer(f"drop{number}", "dropout", features, (features,))
-        yield Layer(f"fc{number}", "dense", features, (size,))
-        yield Layer(f"{architecture.activation}{number}", architecture.activation, size, (size,))
-        if not architecture.dropout_first:
-            yield Layer(f"drop{number}", "dropout", size, (size,))
-        features = size
-    yield Layer(f"fc{6 + len(architecture.dense)}", "dense", features, (classes,))
+def _check_layer(layer: Layer) -> None:
+    if layer.type not in LAYER_TYPES or layer.arguments.keys() != LAYER_TYPES[layer.type].defaults.keys():
+        raise PlainnetError(f"{layer.path} is a {layer.type}. plainnet can describe only: {', '.join(LAYER_TYPES)}.")
+    is_for_maps = layer.type.endswith(("2d", "ResponseNorm"))
+    is_misplaced = is_for_maps if layer.path.startswith("classifier") else layer.type in ("Linear", "BatchNorm1d")
+    if is_misplaced or not layer.name.isidentifier():
+        raise PlainnetError(f"{layer.path} cannot be a {layer.type} called {layer.name!r}.")
+    for name, value in layer.arguments.items():
+        default = LAYER_TYPES[layer.type].defaults[name]
+        least = min(default, 1) if type(default) is int else 0
+        most = 2**40 if name.endswith(("channels", "features")) else LARGEST_SIZE
+        if type(value) not in (type(default), int) or not least <= value <= most:
+            raise PlainnetError(f"{layer.name} cannot have {name}={value!r}.")
+    if layer.kind == "pool" and 2 * layer.arguments["padding"] > layer.arguments["kernel_size"]:
+        raise PlainnetError(f"{layer.name} is padded by more than half of its window.")

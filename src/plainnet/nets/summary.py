@@ -1,10 +1,10 @@
-"""What each layer costs and sees, worked out from the table."""
+"""What each layer costs and sees."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from plainnet.nets.architectures import Architecture, Conv
-from plainnet.nets.layers import Layer, minimum_size, unroll
+from plainnet.nets.layers import Layer, minimum_size, output_shapes
 
 _BYTES = 4
 
@@ -37,33 +37,33 @@ class Summary:
 
 
 def _weights(layer: Layer) -> int:
-    if isinstance(conv := layer.window, Conv):
-        return conv.filters * layer.inputs // conv.groups * conv.kernel**2
-    return layer.inputs * layer.shape[0] if layer.kind == "dense" else 0
+    given = layer.arguments
+    if layer.type == "Conv2d":
+        return given["out_channels"] * given["in_channels"] // given["groups"] * given["kernel_size"] ** 2
+    return given["in_features"] * given["out_features"] if layer.type == "Linear" else 0
 
 
-def summarise(architecture: Architecture, classes: int) -> Summary:
-    features, average, classifier = unroll(architecture, classes)
-    rows, field, step = [], 1, 1  # step: input pixels between neighbouring outputs
-    last_side, side = features[-1].shape[-1], average.shape[-1]
-    for layer in (*features, average, *classifier):
-        if layer.window is not None:
-            field, step = field + (layer.window.kernel - 1) * step, step * layer.window.stride
-        reach = 1 if layer in features else last_side
-        if layer is average:  # the widest of its windows
-            reach = max(math.ceil((i + 1) * last_side / side) - i * last_side // side for i in range(side))
-        vectors = {"conv": 1, "dense": 1, "batch_norm": 2}.get(layer.kind, 0)  # biases, scales and shifts
-        parameters, multiply_adds = (
-            _weights(layer) + vectors * layer.shape[0],
-            _weights(layer) * math.prod(layer.shape[1:]),
-        )
-        rows.append(
-            LayerSummary(layer.name, layer.kind, layer.shape, parameters, multiply_adds, field + (reach - 1) * step)
-        )
+def summarise(layers: Sequence[Layer], size: int) -> Summary:
+    rows = []
+    field = step = 1  # step: input pixels between neighbouring outputs
+    side = size  # of the last map before any averaging
+    for layer, shape in zip(layers, output_shapes(layers, size), strict=True):
+        span, stride, _ = layer.window()
+        field += (span - 1) * step
+        step *= stride
+        reach = side if len(shape) == 1 else 1
+        if layer.kind == "average":  # the widest of its windows
+            reach = max(math.ceil((i + 1) * side / shape[1]) - i * side // shape[1] for i in range(shape[1]))
+        elif len(shape) > 1:
+            side = shape[1]
+        vectors = 2 if layer.kind == "batch_norm" else layer.arguments.get("bias", 0)
+        parameters = _weights(layer) + vectors * shape[0]
+        multiply_adds = _weights(layer) * math.prod(shape[1:])
+        rows.append(LayerSummary(layer.name, layer.kind, shape, parameters, multiply_adds, field + (reach - 1) * step))
     parameters = sum(row.parameters for row in rows)
     return Summary(
-        size=architecture.size,
-        minimum_size=minimum_size(architecture),
+        size=size,
+        minimum_size=minimum_size(layers),
         layers=rows,
         parameters=parameters,
         multiply_adds=sum(row.multiply_adds for row in rows),

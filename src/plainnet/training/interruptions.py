@@ -4,7 +4,12 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import NoReturn
+
+from plainnet.errors import WriteError
+from plainnet.files import shell_word
+from plainnet.terminal import say
 
 _ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 _USUAL_HANDLERS = {signal.SIGINT: signal.default_int_handler, **dict.fromkeys(_ENDINGS, signal.SIG_DFL)}
@@ -12,16 +17,25 @@ _USUAL_HANDLERS = {signal.SIGINT: signal.default_int_handler, **dict.fromkeys(_E
 
 class Interruptions:
     def __init__(self) -> None:
-        self.pending, self._may_wait = 0, False
+        self.pending = 0
+        self._may_wait = False
 
     @contextmanager
-    def caught(self) -> Iterator[None]:
-        """A signal that the caller's program handles or ignores is left to it."""
+    def caught(self, run: Path) -> Iterator[None]:
+        """A signal that the caller's program handles or ignores is left to it. A stop says how `run` goes on."""
         with ExitStack() as undo:
             for number, usual in _USUAL_HANDLERS.items():
                 if threading.current_thread() is threading.main_thread() and signal.getsignal(number) is usual:
                     undo.callback(signal.signal, number, signal.signal(number, self._receive))
-            yield
+            try:
+                yield
+            except (KeyboardInterrupt, SystemExit, WriteError):
+                word = shell_word(run)
+                say(
+                    "Stopped. To go on"
+                    + (f": plainnet resume {word}" if word else ", give `plainnet resume` its folder.")
+                )
+                raise
 
     @contextmanager
     def deferred(self) -> Iterator[None]:

@@ -12,7 +12,9 @@ from torch import Tensor
 from plainnet.engine import cuda
 from plainnet.engine.cuda.graphs import side_by_side
 
-_A, _B, _C = 3.4445, -4.7750, 2.0315
+_A = 3.4445
+_B = -4.7750
+_C = 2.0315
 _STEPS = 3
 
 

@@ -1,20 +1,30 @@
-"""How a network is trained, as data."""
+"""How a network is trained: the presets, and how one is chosen and fitted to the data."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from plainnet.data.augmentation import Augmentation
 from plainnet.data.batches import count_batches
+from plainnet.data.dataset import Dataset
+from plainnet.data.known import are_characters, mirroring_is_harmless
 from plainnet.errors import PlainnetError, check_choice
-from plainnet.nets.architectures import Architecture
+from plainnet.model import Model
+from plainnet.nets.architectures import LARGEST_SMALL_INPUT, Architecture
+from plainnet.nets.layers import Layer
+from plainnet.tasks import TASKS
+from plainnet.training.config import Config
+from plainnet.training.symmetry import can_be_symmetric
 
-RECIPE_NAMES = ("tuned", "classic", "paper")
-_FEWEST_STEPS_PER_EPOCH = 12
-_SHORT_RUN, _STEPS_IN_A_FULL_EPOCH = 8, 90  # epochs
+_SHORT_RUN = 8  # epochs
+_STEPS_IN_A_FULL_EPOCH = 90
 _SMALLEST_DEFAULT_BATCH = 16
-_IMAGES_FOR_FULL_FINE_TUNING, _FEWEST_FINE_TUNING_EPOCHS = 400, 3
-_IMAGES_TO_START_A_HEAD, _IMAGES_PER_CLASS_TO_START_A_HEAD = 1000, 10
+_FEWEST_EPOCHS = 3
+_IMAGES_TO_START_A_HEAD = 1000
+_IMAGES_PER_CLASS_TO_START_A_HEAD = 10
 _MOST_IMAGES_FOR_A_HEAD = 100_000  # their features are held in memory
 
 
@@ -22,7 +32,7 @@ _MOST_IMAGES_FOR_A_HEAD = 100_000  # their features are held in memory
 class Recipe:
     epochs: int
     batch_size: int
-    optimiser: Literal["muon_sgd", "muon_adam", "adam", "sgd", "clipped_sgd", "paper_sgd", "none"]
+    optimiser: Literal["muon_sgd", "muon_adam", "adam", "sgd", "paper_sgd"]
     """Muon trains the filters, and the optimiser named with it all else."""
     learning_rate: float
     momentum: float
@@ -30,6 +40,12 @@ class Recipe:
     """For a loss that is the batch's mean."""
     schedule: Literal["linear", "cosine", "plateau"]
     """Rates fall to zero along a line or a cosine, or to a tenth whenever the validation error stalls."""
+    descends: bool = True
+    """False leaves only the fitting of the head."""
+    clip_norm: float | None = None
+    """The longest gradient, for all layers but the head."""
+    head_rate_share: float | None = None
+    """For SGD: the head's rate as a multiple of the others', which is then divided by the head's inputs."""
     warm_up: float = 0.0
     """The share of the run over which rates first rise from zero."""
     label_smoothing: float = 0.0
@@ -39,9 +55,11 @@ class Recipe:
     norm_momentum: float = 0.1
     """The weight of the latest batch in batch norm's running statistics."""
     augmentation: Augmentation
-    """Its lengths are for 32 pixels until `adapt_recipe` scales them. A cutout is the most that long runs grow to."""
+    """Its lengths are for 32 pixels until `recipe_for` scales them. A cutout is the most that long runs grow to."""
     symmetric: bool = False
     """Whether every filter is tied to a twin that is its mirror image."""
+    copied_convs: int | None = None
+    """A deeper network takes only so many convolutions from its starting weights, and its others stay random."""
     frozen: tuple[str, ...] = ()
     """Layers that keep their starting weights."""
     first_head_penalty: float | None = None
@@ -49,13 +67,23 @@ class Recipe:
     """If given, the head is fitted by itself before the first epoch or after the last, with this weight penalty."""
     balanced: bool = False
     """Whether the network learns as if its classes were equally common."""
+    fewest_steps: int | None = None
+    """In an epoch. Fewer images get a smaller batch, and the rate follows the batch's square root."""
+    grows_with_length: bool = False
+    """Whether a longer run takes smaller steps, with more augmentation."""
+    images_for_all_epochs: int | None = None
+    """More images than this get fewer epochs."""
 
     def __post_init__(self) -> None:
-        for name, least in (("epochs", 1), ("batch_size", 2)):
-            if not isinstance(value := getattr(self, name), int) or value < least:
-                raise PlainnetError(f"{name} must be a whole number of at least {least}, not {value}.")
-        if not 0 < self.learning_rate < 1e30:
-            raise PlainnetError(f"learning_rate must be a positive number below 1e30, not {self.learning_rate}.")
+        if self.epochs < 1 or self.batch_size < 2 or not 0 < self.learning_rate <= 1e30:
+            raise PlainnetError("epochs, batch_size or learning_rate is out of range")
+
+    def images_for_head(self, images: int, classes: int) -> tuple[int, int]:
+        """How many of the training images the head is fitted on, first and last. The first fit need only be a start."""
+        enough = max(_IMAGES_TO_START_A_HEAD, _IMAGES_PER_CLASS_TO_START_A_HEAD * classes)
+        first = 0 if self.first_head_penalty is None else min(images, enough)
+        last = 0 if self.last_head_penalty is None else min(images, _MOST_IMAGES_FOR_A_HEAD)
+        return first, last
 
 
 # After David Page's cifar10-fast and Keller Jordan's airbench, on an unchanged VGG.
@@ -70,6 +98,8 @@ TUNED = Recipe(
     label_smoothing=0.2,
     initialisation="whitened",
     norm_momentum=0.4,
+    fewest_steps=12,
+    grows_with_length=True,
     augmentation=Augmentation(shift=2, border="reflect", mirror="alternate"),
 )
 
@@ -88,6 +118,7 @@ TUNED_UNNORMALISED = replace(
     weight_decay=0.12,
     warm_up=0.05,
     initialisation="unit_variance",
+    grows_with_length=False,
     augmentation=replace(TUNED.augmentation, shift=3),
 )
 
@@ -102,6 +133,8 @@ TUNED_FROM_WEIGHTS = replace(
     label_smoothing=0.1,
     initialisation="default",
     norm_momentum=0.1,
+    fewest_steps=None,
+    grows_with_length=False,
 )
 
 # For trained networks that take photos. A fitted head sends back only the gradients that it cannot deal with itself.
@@ -109,8 +142,11 @@ TUNED_FROM_WEIGHTS = replace(
 FINE_TUNING = replace(
     TUNED_FROM_WEIGHTS,
     batch_size=16,
-    optimiser="clipped_sgd",
+    optimiser="sgd",
     learning_rate=0.006,
+    clip_norm=2.0,  # images unlike those that the weights know would otherwise undo them in a few steps
+    head_rate_share=16.0,
+    images_for_all_epochs=400,
     first_head_penalty=3.0,
     last_head_penalty=0.1,
     augmentation=replace(TUNED.augmentation, zoom=1.5),
@@ -119,7 +155,7 @@ FINE_TUNING = replace(
 HEAD_ONLY = replace(
     TUNED_FROM_WEIGHTS,
     epochs=1,
-    optimiser="none",
+    descends=False,
     label_smoothing=0.0,
     last_head_penalty=0.1,
     augmentation=Augmentation(shift=0, border="reflect", mirror="never"),
@@ -149,6 +185,7 @@ ALEXNET_PAPER = Recipe(
     schedule="plateau",
     initialisation="alexnet",
     standardise=False,
+    copied_convs=4,
     augmentation=Augmentation(shift=4, border="reflect", mirror="random", crop_from="central square", colour_noise=0.1),
 )
 
@@ -162,64 +199,89 @@ VGG_PAPER = replace(
 )
 
 
-def choose_recipe(name: str, architecture: Architecture, from_weights: bool, is_known_set: bool) -> Recipe:
-    check_choice("recipe", name, RECIPE_NAMES)
-    all_normalised = architecture.batch_norm and not architecture.dense
-    if name == "paper":
-        return ALEXNET_PAPER if architecture.family == "alexnet" else VGG_PAPER
-    if name == "classic":
-        return CLASSIC if all_normalised and not from_weights else replace(CLASSIC, learning_rate=0.01)
-    if from_weights:
-        return TUNED_FROM_WEIGHTS
-    if not all_normalised:
-        return TUNED_UNNORMALISED
-    return TUNED_FOR_KNOWN_SETS if is_known_set else TUNED
-
-
-def images_for_head(recipe: Recipe, images: int, classes: int) -> tuple[int, int]:
-    """How many of the training images the head is fitted on, first and last. The first fit need only be a start."""
-    enough = max(_IMAGES_TO_START_A_HEAD, _IMAGES_PER_CLASS_TO_START_A_HEAD * classes)
-    return (
-        0 if recipe.first_head_penalty is None else min(images, enough),
-        0 if recipe.last_head_penalty is None else min(images, _MOST_IMAGES_FOR_A_HEAD),
-    )
-
-
-def adapt_recipe(
-    recipe: Recipe,
-    images: int,
-    size: int,
-    mirror: bool,
-    epochs: int | None = None,
-    batch_size: int | None = None,
-    learning_rate: float | None = None,
+def recipe_for(
+    config: Config, table: Architecture, layers: list[Layer], dataset: Dataset, rows: np.ndarray, start: Model | None
 ) -> Recipe:
-    """The recipe for this many images of this size, with the user's own settings on top."""
-    uses_muon = recipe.optimiser.startswith("muon")
-    if batch_size is None and uses_muon:  # a short run needs enough steps, however few the images
-        batch_size = min(recipe.batch_size, max(_SMALLEST_DEFAULT_BATCH, images // _FEWEST_STEPS_PER_EPOCH))
-    if epochs is None and recipe.optimiser == "clipped_sgd":  # more images need fewer passes
-        share = min(1, _IMAGES_FOR_FULL_FINE_TUNING / images) ** (1 / 3)
-        epochs = max(_FEWEST_FINE_TUNING_EPOCHS, round(recipe.epochs * share))
-    given = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
-    adapted = replace(recipe, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
-    rate, augmentation = recipe.learning_rate, recipe.augmentation
-    if recipe.optimiser == "muon_sgd":
-        rate, augmentation = _for_length(adapted, images, rate)
-    if learning_rate is None and uses_muon:  # its steps have a fixed length, however noisy the batch
-        scaled = rate * math.sqrt(min(adapted.batch_size, images) / recipe.batch_size)
-        adapted = replace(adapted, learning_rate=round(scaled, 4))
-    augmentation = replace(augmentation, shift=augmentation.shift * size // 32, cutout=augmentation.cutout * size // 32)
-    return replace(adapted, augmentation=augmentation if mirror else replace(augmentation, mirror="never"))
+    """For training these `layers` on these `rows`, with the user's own options on top."""
+    is_known_set = mirroring_is_harmless(dataset.classes)
+    recipe = _preset(config, table, layers, start, is_known_set)
+    if config.train_from is not None:
+        recipe = replace(recipe, frozen=_frozen_before(config.train_from, layers))
+    recipe = scaled(recipe, _given(config, recipe), len(rows), table.size)
 
-
-def _for_length(recipe: Recipe, images: int, rate: float) -> tuple[float, Augmentation]:
-    """A longer run takes smaller steps, and needs more augmentation. Epochs of only a few steps count for less."""
-    length = recipe.epochs * min(1, count_batches(images, recipe.batch_size) / _STEPS_IN_A_FULL_EPOCH)
-    doublings, first = math.log2(max(1, length / _SHORT_RUN)), recipe.augmentation
-    grown = replace(
-        first,
-        shift=first.shift + min(2, round(0.75 * doublings)),
-        cutout=min(first.cutout, round(7 * doublings)),
+    mirrors = config.symmetric or config.mirror
+    if mirrors is None:  # asking for a paper's recipe is asking for its mirrors
+        mirrors = is_known_set or (config.recipe == "paper" and not are_characters(dataset.classes))
+    mirror = recipe.augmentation.mirror if mirrors else "never"
+    may_be_symmetric = recipe.initialisation == "whitened" and can_be_symmetric(table)
+    if config.symmetric and not may_be_symmetric:
+        raise PlainnetError(
+            "--symmetric is for a vgg*_cifar network under the tuned recipe, from scratch, at a multiple of 32 pixels, "
+            "with batch norm, even widths and plain pools, and without LRN or hidden dense layers. Leave it out."
+        )
+    return replace(
+        recipe,
+        augmentation=replace(replace(recipe.augmentation, **_given(config, recipe.augmentation)), mirror=mirror),
+        symmetric=may_be_symmetric and mirror != "never" and config.symmetric is not False,
+        balanced=TASKS[config.task].is_uneven(dataset, rows) if config.balance is None else config.balance,
     )
-    return rate / 2 ** (doublings / 3), grown
+
+
+def _given(config: Config, part: Recipe | Augmentation) -> dict[str, Any]:
+    return {name: value for name, value in config.given().items() if name in vars(part)}
+
+
+def _preset(config: Config, table: Architecture, layers: list[Layer], start: Model | None, is_known: bool) -> Recipe:
+    all_normalised = table.batch_norm and not table.dense
+    if config.head_only:
+        return replace(HEAD_ONLY, frozen=_frozen_before(None, layers))
+    if config.recipe == "paper":
+        return ALEXNET_PAPER if table.family == "alexnet" else VGG_PAPER
+    if config.recipe == "classic":
+        return CLASSIC if all_normalised and start is None else replace(CLASSIC, learning_rate=0.01)
+    if start is None:
+        return TUNED_UNNORMALISED if not all_normalised else TUNED_FOR_KNOWN_SETS if is_known else TUNED
+    if table.size <= LARGEST_SMALL_INPUT or len(_convs(layers)) != len(_convs(start.net.describe())):
+        return TUNED_FROM_WEIGHTS
+    pools = [index for index, layer in enumerate(layers) if layer.kind == "pool"]
+    last_two_stages = _convs(layers[pools[-3] if len(pools) > 2 else 0 :]) or _convs(layers)[-1:]
+    return replace(FINE_TUNING, frozen=_frozen_before(last_two_stages[0], layers))
+
+
+def _convs(layers: Sequence[Layer]) -> list[str]:
+    return [layer.name for layer in layers if layer.kind == "conv"]
+
+
+def _frozen_before(first_trained: str | None, layers: list[Layer]) -> tuple[str, ...]:
+    """All before the convolution `first_trained`, and the hidden dense layers. With None, all but the head."""
+    weighted = [layer for layer in layers[:-1] if layer.kind in ("conv", "batch_norm", "dense")]
+    start = len(weighted)
+    if first_trained is not None:
+        check_choice("convolution", first_trained, _convs(layers))
+        start = [layer.name for layer in weighted].index(first_trained)
+    return tuple(layer.name for index, layer in enumerate(weighted) if index < start or layer.kind == "dense")
+
+
+def scaled(preset: Recipe, given: dict[str, Any], images: int, size: int) -> Recipe:
+    """For this many images of this size. What is `given` stands."""
+    defaults: dict[str, Any] = {}
+    if preset.fewest_steps:
+        defaults["batch_size"] = min(preset.batch_size, max(_SMALLEST_DEFAULT_BATCH, images // preset.fewest_steps))
+    if preset.images_for_all_epochs:
+        share = min(1, preset.images_for_all_epochs / images) ** (1 / 3)
+        defaults["epochs"] = max(_FEWEST_EPOCHS, round(preset.epochs * share))
+    recipe = replace(preset, **defaults | given)
+
+    rate = preset.learning_rate
+    shift = preset.augmentation.shift
+    cutout = preset.augmentation.cutout
+    if preset.grows_with_length:  # epochs of only a few steps count for less
+        length = recipe.epochs * min(1, count_batches(images, recipe.batch_size) / _STEPS_IN_A_FULL_EPOCH)
+        doublings = math.log2(max(1, length / _SHORT_RUN))
+        rate /= 2 ** (doublings / 3)
+        shift += min(2, round(0.75 * doublings))
+        cutout = min(cutout, round(7 * doublings))
+    if preset.fewest_steps:  # Muon's steps have a fixed length, however noisy the batch
+        rate = round(rate * math.sqrt(min(recipe.batch_size, images) / preset.batch_size), 4)
+    augmentation = replace(preset.augmentation, shift=shift * size // 32, cutout=cutout * size // 32)
+    return replace(recipe, learning_rate=given.get("learning_rate", rate), augmentation=augmentation)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from plainnet.engine.cuda.graphs import side_by_side
 from plainnet.nets.architectures import Architecture, Pool
-from plainnet.nets.builder import Network
+from plainnet.nets.network import Network
 
 
 def can_be_symmetric(architecture: Architecture) -> bool:
@@ -21,7 +21,7 @@ def can_be_symmetric(architecture: Architecture) -> bool:
         and architecture.batch_norm
         and not architecture.dense
         and architecture.final_side == 1
-        and not any(conv.lrn for conv in architecture.convs)
+        and not any(conv.lrn or conv.filters % 2 for conv in architecture.convs)
         and all(stage.pool == Pool(2) for stage in architecture.stages)
         and architecture.size % 2 ** len(architecture.stages) == 0
     )
@@ -33,9 +33,11 @@ class Twins:
     def __init__(self, net: Network) -> None:
         weights = [layer.weight for layer in net.weighted_layers().values()]
         norms = [norm.state_dict(keep_vars=True) for norm in net.layers(nn.BatchNorm2d).values()]
-        first, head = weights[0], weights[-1]
-        channels = torch.arange(head.shape[1], device=first.device)
-        twins, own = channels ^ 1, (first == first.flip(-1)).flatten(1).all(1).nonzero()[:, 0]
+        first = weights[0]
+        head = weights[-1]
+        channels = torch.arange(max(weight.shape[1] for weight in weights), device=first.device)
+        twins = channels ^ 1
+        own = (first == first.flip(-1)).flatten(1).all(1).nonzero()[:, 0]
         twins[own] = own
 
         # For each tensor as a matrix: the row and the column that each entry has in the network's mirror image.

@@ -4,15 +4,22 @@ import base64
 import io
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 
-from plainnet.nets.builder import Network
+from plainnet.data.dataset import Dataset
+from plainnet.errors import ChangedImageError
+from plainnet.model import Model
+from plainnet.nets.network import Network
 
-_SMALLEST_TILE, _LARGEST_TILE, _GAP = 48, 224, 4
+_SMALLEST_TILE = 48
+_LARGEST_TILE = 224
+_GAP = 4
 _MOST_MATRIX_CELLS = 200
 
 
@@ -41,11 +48,21 @@ def _embed_figure(figure: Any) -> str:
     return _data_url("image/svg+xml", content)
 
 
-def curves(series: Mapping[str, Sequence[float | None]]) -> str:
+def views(model: Model, dataset: Dataset, rows: np.ndarray) -> tuple[np.ndarray, Tensor]:
+    """Which of the images are still there, and their pixels. The others are black."""
+    size = model.preprocessing.size
+    is_there = np.zeros(len(rows), bool)
+    pixels = np.zeros((len(rows), size, size, 3), np.uint8)
+    for index, image in enumerate(dataset.select(rows)):
+        with suppress(ChangedImageError):
+            pixels[index] = model.preprocessing.view(image)
+            is_there[index] = True
+    return is_there, torch.from_numpy(pixels)
+
+
+def curves(series: Mapping[str, Sequence[float | None]], metric: tuple[str, str, int]) -> str:
     figure = _figure(9.6, 3.1)
-    for axes, (measure, title, factor) in zip(
-        figure.subplots(1, 2), (("loss", "Loss", 1), ("top1", "Accuracy, %", 100)), strict=True
-    ):
+    for axes, (measure, title, factor) in zip(figure.subplots(1, 2), [("loss", "Loss", 1), metric], strict=True):
         for split in ("train", "validation"):
             values = np.array(series.get(f"{split}_{measure}", ()), float) * factor
             if np.isfinite(values).any():
@@ -67,7 +84,8 @@ def confusion(labels: np.ndarray, guesses: np.ndarray, counts: np.ndarray, class
     matrix = np.zeros((side, side))
     np.add.at(matrix, (labels // block, guesses // block), counts)
     figure = _figure(6.4, 5.4)
-    axes, edge = figure.subplots(), side * block - 0.5
+    axes = figure.subplots()
+    edge = side * block - 0.5
     shares = matrix / matrix.sum(1, keepdims=True).clip(1)
     shown = axes.imshow(shares, "Blues", PowerNorm(0.4, 0, 1), interpolation="none", extent=(-0.5, edge, edge, -0.5))
     axes.set(xlabel="Predicted class, by index", ylabel="True class, by index")
@@ -79,14 +97,18 @@ def filters(net: Network) -> str:
     """Each filter of the first layer at its own contrast, with zero as grey."""
     weights = next(iter(net.layers(nn.Conv2d).values())).weight.detach().float().cpu().permute(0, 2, 3, 1).numpy()
     peaks = abs(weights).max((1, 2, 3), keepdims=True).clip(1e-30)
-    return mosaic((127.5 + 127.5 * weights / peaks).round().astype(np.uint8), columns=16)
+    return mosaic(
+        (127.5 + 127.5 * weights / peaks).round().astype(np.uint8).repeat(3 // weights.shape[3], 3), columns=16
+    )
 
 
 def mosaic(images: np.ndarray, columns: int) -> str:
     """Square uint8 images (images, side, side, 3) in rows. Small ones are enlarged without smoothing."""
-    side, columns = images.shape[1], min(columns, len(images))
+    side = images.shape[1]
+    columns = min(columns, len(images))
     tile = min(_LARGEST_TILE, side * math.ceil(_SMALLEST_TILE * 16 / max(8, columns) / side))
-    step, is_small = tile + _GAP, tile > side
+    step = tile + _GAP
+    is_small = tile > side
     sheet = Image.new("RGB", (columns * step - _GAP, math.ceil(len(images) / columns) * step - _GAP), "white")
     for index, image in enumerate(images):
         resized = Image.fromarray(image).resize((tile, tile), Image.Resampling.NEAREST if is_small else None)

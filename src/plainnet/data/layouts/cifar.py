@@ -43,7 +43,8 @@ def _read_binary(content: bytes, is_cifar100: bool) -> tuple[np.ndarray, np.ndar
 
 def _read_python(content: bytes, is_cifar100: bool) -> tuple[np.ndarray, np.ndarray]:
     batch = read_pickle(content)
-    rows, labels = np.asarray(batch.get("data")), np.asarray(batch.get("fine_labels" if is_cifar100 else "labels"))
+    rows = np.asarray(batch.get("data"))
+    labels = np.asarray(batch.get("fine_labels" if is_cifar100 else "labels"))
     if rows.dtype != np.uint8 or rows.shape[1:] != (_IMAGE_BYTES,) or labels.ndim != 1 or labels.dtype.kind not in "iu":
         raise ValueError("it has no 32x32 images with labels")
     return rows, labels

@@ -24,7 +24,8 @@ def read(files: dict[str, File]) -> Listing:
     found = {match.group(1, 2): file for name, file in files.items() if (match := FILE_NAME.fullmatch(name))}
     parts = []
     for prefix, split in _SPLITS.items():
-        images, labels = found.get((prefix, "images")), found.get((prefix, "labels"))
+        images = found.get((prefix, "images"))
+        labels = found.get((prefix, "labels"))
         if images and labels:
             parts.append(Part(name_of(images), split, _read_array(images, 3), _read_array(labels, 1)))
         elif alone := images or labels:
@@ -37,7 +38,8 @@ def read(files: dict[str, File]) -> Listing:
 
 
 def _read_array(file: File, dimensions: int) -> np.ndarray:
-    name, stored = name_of(file), io.BytesIO(content_of(file))
+    name = name_of(file)
+    stored = io.BytesIO(content_of(file))
     try:
         with gzip.GzipFile(fileobj=stored) if name.endswith(".gz") else stored as stream:
             magic, *shape = struct.unpack(f">{1 + dimensions}I", stream.read(4 + 4 * dimensions))

@@ -80,7 +80,8 @@ def _devkits(text: str, files: dict[str, File]) -> Labels:
     if "meta.mat" not in files:
         raise ValueError("its numbers mean nothing without the devkit's meta.mat. Put that beside it")
     try:  # in a process of its own, since a damaged file can crash SciPy's reader
-        command, content = [sys.executable, "-P", "-c", _LIST_SYNSETS], content_of(files["meta.mat"])
+        command = [sys.executable, "-P", "-c", _LIST_SYNSETS]
+        content = content_of(files["meta.mat"])
         listed = subprocess.run(command, input=content, capture_output=True, check=True, timeout=_SECONDS_FOR_SYNSETS)
     except subprocess.SubprocessError as error:
         raise ValueError("meta.mat does not list the synsets as the devkit's does") from error

@@ -47,7 +47,8 @@ def read(files: dict[str, File]) -> Listing:
     classes = declared.pop()
     if classes is None:  # the labels are their own names
         values = sorted({label for table in tables.values() for label in table.labels}, key=_natural_order)
-        classes, index = tuple(map(str, values)), {value: label for label, value in enumerate(values)}
+        classes = tuple(map(str, values))
+        index = {value: label for label, value in enumerate(values)}
         for table in tables.values():
             table.labels = [index[value] for value in table.labels]
     return join_parts(classes, [Part(t.name, splits[name], t.images, t.labels) for name, t in tables.items()])
@@ -74,7 +75,8 @@ class _Shard:
     def __init__(self, file: File, held: bool) -> None:
         import pyarrow
 
-        self.file, self.name = file, name_of(file)
+        self.file = file
+        self.name = name_of(file)
         with self.opened() as shard:
             schema = shard.schema_arrow
             self.image_column = next((column for column in ("img", "image") if column in schema.names), None)

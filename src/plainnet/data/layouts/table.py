@@ -18,7 +18,8 @@ from plainnet.errors import PlainnetError
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
-_IMAGE_WORDS, _OWNERS = ("file", "image", "img", "photo", "picture"), ("patient", "subject", "participant", "specimen")
+_IMAGE_WORDS = ("file", "image", "img", "photo", "picture")
+_OWNERS = ("patient", "subject", "participant", "specimen")
 _HEADINGS = {  # for each column, its spellings from the likeliest down
     "path": ("path", *(word + end for end in ("path", "", "name", "file", "filename") for word in _IMAGE_WORDS)),
     "label": (
@@ -47,7 +48,8 @@ def read(table: File, find: Callable[[str], File | None]) -> Listing:
     """`find` gives the file at a path relative to the table."""
     found: dict[File, tuple[str, str, str]] = {}
     for line, cells in _rows(table):
-        place, path = f"Line {line} of {name_of(table)}", cells["path"].replace("\\", "/")
+        place = f"Line {line} of {name_of(table)}"
+        path = cells["path"].replace("\\", "/")
         if blank := next((column for column, cell in cells.items() if not cell), None):
             raise PlainnetError(f"{place} has no {blank}. Fill it in, or delete the line.")
         # macOS spells accents in two code points, and a spreadsheet in one.
@@ -85,7 +87,8 @@ def _rows(table: File) -> Iterator[tuple[int, dict[str, str]]]:
             cure = "Add one, such as: path,label"
             raise PlainnetError(f"{name} has no header row that names a path column and a label column. {cure}.")
         separator, header_line, header = start
-        rows, columns = _reader(text, separator), _columns(header)
+        rows = _reader(text, separator)
+        columns = _columns(header)
         for column, index in columns.items():
             if list(map(bare, header)).count(bare(header[index])) > 1:
                 raise PlainnetError(f"{name} has two {column} columns, both called {header[index]!r}. Keep one.")

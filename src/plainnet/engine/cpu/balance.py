@@ -15,7 +15,8 @@ from plainnet.engine.cpu.pointwise_kernels import Epilogue
 
 _OUTPUTS_SAMPLED = 16
 _LEAST_EVEN_SIZE = 1 / 4  # of the mean. Rounding grows at most as much, and the public VGG16 stays above it
-_IGNORED, _MOST_IGNORED = 1 / 64, 0.25
+_IGNORED = 1 / 64
+_MOST_IGNORED = 0.25
 
 
 class Balanced(NamedTuple):

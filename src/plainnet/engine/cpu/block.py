@@ -70,7 +70,8 @@ def _batch_statistics(z: Tensor, block: Block, norm: nn.BatchNorm2d, workspace: 
     mean, variance = (moment[: len(block.weight)] for moment in pointwise.mean_and_variance(z, workspace))
     mean = mean + _values(block.bias, 0.0, block)
     if norm.training and norm.track_running_stats:
-        rate, count = norm.momentum, math.prod(z.shape[:3])
+        rate = norm.momentum
+        count = math.prod(z.shape[:3])
         if norm.num_batches_tracked is not None:
             norm.num_batches_tracked.add_(1)
             rate = 1 / int(norm.num_batches_tracked) if rate is None else rate
@@ -102,7 +103,8 @@ class _TrackedBlock(torch.autograd.Function):
             ctx.statistics = _batch_statistics(z, block, block.norm, resources.workspace)
         else:
             ctx.statistics = _stored_statistics(block)
-        ctx.block, ctx.resources = block, resources
+        ctx.block = block
+        ctx.resources = resources
         ctx.save_for_backward(z, *inputs)
         if is_own_mask:
             ctx.epilogue = pointwise.unchanged(len(block.weight))._replace(relu=block.relu is not None)
@@ -118,9 +120,13 @@ class _TrackedBlock(torch.autograd.Function):
         if needs_pytorch(dy):
             return *_gradients_by_pytorch(ctx, inputs, dy), None, None
         x, weight = inputs[:2]
-        block, epilogue, statistics, workspace = ctx.block, ctx.epilogue, ctx.statistics, ctx.resources.workspace
+        block = ctx.block
+        epilogue = ctx.epilogue
+        statistics = ctx.statistics
+        workspace = ctx.resources.workspace
         needs_x, needs_weight, *needs_vectors = ctx.needs_input_grad[:5]
-        dy, filters = dy.contiguous(), len(weight)
+        dy = dy.contiguous()
+        filters = len(weight)
 
         if statistics.from_batch:
             sums = pointwise.sum_gradients(z, dy, epilogue, workspace)
@@ -129,7 +135,8 @@ class _TrackedBlock(torch.autograd.Function):
         vectors = [None] * 3
         if statistics.from_batch or any(needs_vectors):
             total, centred_total = sums.numpy().sum(0, dtype=np.float64)[:, :filters]
-            scale, gain_gradient = epilogue.scale.numpy()[:filters], centred_total * statistics.inverse_deviation
+            scale = epilogue.scale.numpy()[:filters]
+            gain_gradient = centred_total * statistics.inverse_deviation
             bias_gradient = total * scale
             if statistics.from_batch:
                 count = math.prod(z.shape[:3])

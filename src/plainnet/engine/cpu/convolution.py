@@ -63,7 +63,8 @@ def _transformed(plan: Plan, weight: Tensor, backward: bool, workspace: Workspac
 
 
 def _filters(plan: Plan, weight: Tensor, group: int, backward: bool, resources: Resources) -> FiltersJob:
-    workspace, prepared = resources.workspace, resources.prepared
+    workspace = resources.workspace
+    prepared = resources.prepared
     if plan.by_filters and prepared is None:
         return FiltersJob(plan, _weights(weight), backward, None)
     if prepared is None:
@@ -90,25 +91,31 @@ def convolve(
     backward: bool = False,
 ) -> Tensor:
     """Convolve, then the `epilogue`. With `backward`, take the output's gradient for `x` and return the input's."""
-    (outputs, inputs, taps, _), padding = block.weight.shape, block.padding
+    (outputs, inputs, taps, _) = block.weight.shape
+    padding = block.padding
     outputs //= block.groups
     if backward:
         outputs, inputs, padding = inputs, outputs, taps - 1 - padding
-    epilogue, workspace = epilogue or unchanged(outputs * block.groups), resources.workspace
+    epilogue = epilogue or unchanged(outputs * block.groups)
+    workspace = resources.workspace
     images, height, width, _ = x.shape
-    height, width = height + 2 * padding - taps + 1, width + 2 * padding - taps + 1
+    height = height + 2 * padding - taps + 1
+    width = width + 2 * padding - taps + 1
     manner = "training" if tracked else "inference", resources.prepared is not None, resources.precision
     shape = images, height, width, inputs, outputs, taps, padding, epilogue.window > 1
     problem = Problem(*shape, *manner, torch.get_num_threads())  # type: ignore[arg-type]
-    plan, weights = make_plan(problem), block.weight
+    plan = make_plan(problem)
+    weights = block.weight
     if plan.quantised:
         if (balanced := _balanced(block, backward, resources.prepared)) is None:
             plan = make_plan(problem._replace(precision="exact"))
         elif balanced.rescale is not None:
-            x, weights = epilogue_forward(x, balanced.rescale, workspace), balanced.weight
+            x = epilogue_forward(x, balanced.rescale, workspace)
+            weights = balanced.weight
     y = workspace.empty(images, height // epilogue.window, width // epilogue.window, plan.outputs * block.groups)
     for group, weight in enumerate(weights.chunk(block.groups) if block.groups > 1 else [weights]):
-        layer, first = _filters(plan, weight, group, backward, resources), group * outputs
+        layer = _filters(plan, weight, group, backward, resources)
+        first = group * outputs
         source = _patches(plan, _group(x, group * inputs), workspace)
         job = kernels.ConvolveJob(source, layer, layer.filters is not None, epilogue, first, maps(y))
         threads.run(kernels.convolve, job, _tasks(plan), workspace, _scratch_size(plan))
@@ -117,11 +124,14 @@ def convolve(
 
 def filter_gradient(x: Tensor, dz: Tensor, block: Block, resources: Resources) -> Tensor:
     """The gradient of the weight, in its layout, from the input `x` and the output's gradient `dz`."""
-    weight, workspace, (images, height, width, _) = block.weight, resources.workspace, dz.shape
+    weight = block.weight
+    workspace = resources.workspace
+    (images, height, width, _) = dz.shape
     filters, inputs, taps, _ = weight.shape
     shape = images, height, width, inputs, filters // block.groups, taps, block.padding, False
     plan = make_plan(Problem(*shape, "filter gradient", False, resources.precision, torch.get_num_threads()))
-    channels_last, parts = not weight.is_contiguous(), _tasks(plan)
+    channels_last = not weight.is_contiguous()
+    parts = _tasks(plan)
     if channels_last:
         gradient = workspace.empty(padded(filters), taps, taps, padded(inputs)).permute(0, 3, 1, 2)
     else:

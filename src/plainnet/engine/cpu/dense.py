@@ -30,14 +30,19 @@ def run_dense(x: Tensor, weight: Tensor, bias: Tensor | None, resources: Resourc
 
 
 def _product(left: Tensor, right: Tensor, transposed: bool, workspace: Workspace) -> Tensor:
-    (rows, depth), columns = left.shape, right.shape[0 if transposed else 1]
+    (rows, depth) = left.shape
+    columns = right.shape[0 if transposed else 1]
     stretch = STRETCH
     while not transposed and stretch > STRIP and ceil_divide(columns, stretch) < torch.get_num_threads():
         stretch //= 2
     block = (min(rows, _ROWS_PER_TASK), STRIP if transposed else stretch, (stretch // LANES).bit_length() - 1)
-    down, runs, slot = ceil_divide(rows, block[0]), ceil_divide(depth, TERMS), block[0] * (2 * TERMS + 1)
-    entries, out = workspace.empty(down, runs, slot), workspace.empty(rows, columns)
-    strides, in_int16 = (left.stride(0), left.stride(1)), right.dtype is torch.int16
+    down = ceil_divide(rows, block[0])
+    runs = ceil_divide(depth, TERMS)
+    slot = block[0] * (2 * TERMS + 1)
+    entries = workspace.empty(down, runs, slot)
+    out = workspace.empty(rows, columns)
+    strides = (left.stride(0), left.stride(1))
+    in_int16 = right.dtype is torch.int16
     job = kernels.MatrixJob(
         left, strides, entries, slot, right, transposed, in_int16, out, rows, depth, columns, *block
     )
@@ -95,7 +100,8 @@ def _forward(x: Tensor, weight: Tensor, resources: Resources) -> Tensor:
     x = x if input_scales is None else x * input_scales
     if rows > _MOST_ROWS_BOUND_BY_MEMORY:
         return _product(x, table, False, workspace)[:, : len(scales)] * scales
-    tasks, columns = min(_TASKS_PER_THREAD * torch.get_num_threads(), depth), table.shape[1]
+    tasks = min(_TASKS_PER_THREAD * torch.get_num_threads(), depth)
+    columns = table.shape[1]
     sums = workspace.empty(tasks, rows, columns)
     job = kernels.ActiveRowsJob(x.contiguous(), table, fast, sums, rows, depth, columns, ceil_divide(depth, tasks))
     threads.run(kernels.add_active_rows, job, tasks, workspace)
@@ -111,7 +117,8 @@ class _TrackedProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        (x, weight), (needs_x, needs_weight, _) = ctx.saved_tensors, ctx.needs_input_grad
+        (x, weight) = ctx.saved_tensors
+        (needs_x, needs_weight, _) = ctx.needs_input_grad
 
         def multiply(left: Tensor, right: Tensor) -> Tensor:
             if torch.is_grad_enabled() or not is_plain(left):  # second derivatives and batched gradients

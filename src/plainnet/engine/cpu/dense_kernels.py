@@ -40,12 +40,17 @@ class MatrixJob(NamedTuple):
 def list_entries(jobs: Any, task: int, scratch: Floats) -> None:
     job = jobs[0]
     down, run = divmod(task, -(-job.depth // TERMS))
-    (row_step, term_step), entries, end = job.left_strides, job.entries + task * job.slot, 0
+    (row_step, term_step) = job.left_strides
+    entries = job.entries + task * job.slot
+    end = 0
     for row in range(down * job.rows_per_task, min((down + 1) * job.rows_per_task, job.rows)):
-        source, head, end = job.left + (row * row_step + run * TERMS * term_step), end, end + 1
+        source = job.left + (row * row_step + run * TERMS * term_step)
+        head = end
+        end = end + 1
         for term in range(min(TERMS, job.depth - run * TERMS)):
             value = source[term * term_step]
-            entries[end], entries[end + 1] = value, term * STRIP
+            entries[end] = value
+            entries[end + 1] = term * STRIP
             end += 2 * (value != 0)
         entries[head] = (end - head) // 2
 
@@ -82,7 +87,8 @@ def later_pieces(job: MatrixJob, first: int, start: int, column: int) -> Later:
 
 @helper
 def fetch(later: Later, vector: int) -> None:
-    piece, place = vector >> later.length_bits, vector & ((1 << later.length_bits) - 1)
+    piece = vector >> later.length_bits
+    place = vector & ((1 << later.length_bits) - 1)
     prefetch(later.start + (piece * later.step + place * later.vector))
 
 
@@ -92,8 +98,11 @@ def pack_right(job: MatrixJob, first: int, column: int, packed: Floats, taint: F
     terms = min(TERMS, job.depth - first)
     for top in range(0, terms, LANES):
         for lane in range(0, STRIP, LANES):
-            start, found, zero = vector_at(job, column + lane), splat(0), splat(0)
-            square, done = packed + (top * STRIP + lane), top * STRIP // LANES + lane
+            start = vector_at(job, column + lane)
+            found = splat(0)
+            zero = splat(0)
+            square = packed + (top * STRIP + lane)
+            done = top * STRIP // LANES + lane
             if job.transposed:
                 transpose(job.right + (start * job.depth + first + top), job.depth, square, STRIP)
             for term in range(min(LANES, terms - top)):
@@ -112,14 +121,19 @@ def pack_right(job: MatrixJob, first: int, column: int, packed: Floats, taint: F
 def multiply_matrices(jobs: Any, task: int, scratch: Floats) -> None:
     job = jobs[0]
     down, across = divmod(task, -(-job.columns // job.columns_per_task))
-    top, start = down * job.rows_per_task, across * job.columns_per_task
-    rows, stop = min(job.rows_per_task, job.rows - top), min(start + job.columns_per_task, job.columns)
-    runs, all_sums, half = -(-job.depth // TERMS), scratch + TERMS * STRIP, TERMS * STRIP // LANES // 2
+    top = down * job.rows_per_task
+    start = across * job.columns_per_task
+    rows = min(job.rows_per_task, job.rows - top)
+    stop = min(start + job.columns_per_task, job.columns)
+    runs = -(-job.depth // TERMS)
+    all_sums = scratch + TERMS * STRIP
+    half = TERMS * STRIP // LANES // 2
     portion = -(-half // rows)  # packing fetches half of what comes later, and the rows share the rest
     clear(all_sums, (rows + 1) * job.columns_per_task)  # each strip's last row is its taint
     for run in range(runs):
         for column in range(start, stop, STRIP):
-            sums, later = all_sums + (column - start) * (rows + 1), later_pieces(job, run * TERMS, start, column)
+            sums = all_sums + (column - start) * (rows + 1)
+            later = later_pieces(job, run * TERMS, start, column)
             pack_right(job, run * TERMS, column, scratch, sums + rows * STRIP, later)
             entry = job.entries + (down * runs + run) * job.slot
             for row in range(rows):
@@ -165,17 +179,18 @@ def next_active(job: ActiveRowsJob, start: int, stop: int) -> int:
 @kernel(ActiveRowsJob)
 def add_active_rows(jobs: Any, task: int, scratch: Floats) -> None:
     job = jobs[0]
-    columns, stop = job.columns, min((task + 1) * job.depth_per_task, job.depth)
-    sums, term = job.sums + task * job.rows * columns, next_active(job, task * job.depth_per_task, stop)
+    columns = job.columns
+    stop = min((task + 1) * job.depth_per_task, job.depth)
+    sums = job.sums + task * job.rows * columns
+    term = next_active(job, task * job.depth_per_task, stop)
     clear(sums, job.rows * columns)
     while term < stop:
         following = next_active(job, term + 1, stop)
-        source, later = (
-            job.weights + (term * columns >> job.in_int16),
-            job.weights + (following * columns >> job.in_int16),
-        )
+        source = job.weights + (term * columns >> job.in_int16)
+        later = job.weights + (following * columns >> job.in_int16)
         for row in range(job.rows):
-            factor, target = splat(job.x[row * job.depth + term]), sums + row * columns
+            factor = splat(job.x[row * job.depth + term])
+            target = sums + row * columns
             for column in range(0, columns, LANES):
                 prefetch(later + (column >> job.in_int16))
                 weight = load_int16(source + column // 2) if job.in_int16 else load(source + column)

@@ -36,7 +36,8 @@ def filter_square(plan: Plan, weights: Weights, first_filter: int, first_channel
 @helper
 def gather_square(plan: Plan, weights: Weights, backward: int, output: int, first_input: int, staging: Floats) -> Grid:
     """LANES x LANES filters, with outputs in the lanes. For the data gradient they are rotated, and the two swap."""
-    cells, corner = plan.taps**2, (first_input, output) if backward else (output, first_input)
+    cells = plan.taps**2
+    corner = (first_input, output) if backward else (output, first_input)
     start, run_step, tap, channel = filter_square(plan, weights, *corner)
     if backward and weights.channels_last:  # they already lie that way
         return Grid(start + (cells - 1) * run_step, -plan.taps * run_step, -run_step, weights.channels * cells)
@@ -59,7 +60,9 @@ class FiltersJob(NamedTuple):
 @helper
 def transform_panel(job: FiltersJob, panel: int, start: int, filters: Floats, staging: Floats) -> None:
     """One panel of filters, for the span of input channels that begins at `start`."""
-    plan, floats, floats_step = job.plan, staging + SQUARES, (RUN + 1) * LANES
+    plan = job.plan
+    floats = staging + SQUARES
+    floats_step = (RUN + 1) * LANES
     stop = min(start + plan.span, plan.inputs)
     for first in range(start, stop, RUN):
         channels = min(RUN, stop - first)
@@ -67,10 +70,12 @@ def transform_panel(job: FiltersJob, panel: int, start: int, filters: Floats, st
             for channel in range(0, channels, LANES):
                 source = gather_square(plan, job.weights, job.backward, panel * PANEL + lane, first + channel, staging)
                 if plan.quantised:
-                    target, count = positions(plan, floats + channel * LANES, floats_step, LANES), LANES
+                    target = positions(plan, floats + channel * LANES, floats_step, LANES)
+                    count = LANES
                 else:
                     corner = filters + ((first + channel - start) * PANEL + lane)
-                    target, count = positions(plan, corner, plan.filter_step, PANEL), min(LANES, channels - channel)
+                    target = positions(plan, corner, plan.filter_step, PANEL)
+                    count = min(LANES, channels - channel)
                 transform_filter(plan.scheme, source, target, count)
             for position in range(plan.points**2 if plan.quantised else 0):
                 run = filters + (position * plan.filter_step + first // RUN * (RUN // 2 + 1) * PANEL + lane)
@@ -81,12 +86,22 @@ def transform_panel(job: FiltersJob, panel: int, start: int, filters: Floats, st
 @helper
 def next_span(job: FiltersJob, panel: int, start: int) -> Prefetch:
     """The weights that `transform_panel` will read for the span at `start`."""
-    plan, weights = job.plan, job.weights
-    cells, inputs, width = plan.taps**2, max(0, min(plan.span, plan.inputs - start)), panel_width(plan, panel)
-    first_filter, filters, first_channel, channels = panel * PANEL, width, start, inputs
+    plan = job.plan
+    weights = job.weights
+    cells = plan.taps**2
+    inputs = max(0, min(plan.span, plan.inputs - start))
+    width = panel_width(plan, panel)
+    first_filter = panel * PANEL
+    filters = width
+    first_channel = start
+    channels = inputs
     if job.backward:
-        first_filter, filters, first_channel, channels = start, inputs, panel * PANEL, width
-    corner, row = filter_square(plan, weights, first_filter, first_channel)[0], weights.channels * cells
+        first_filter = start
+        filters = inputs
+        first_channel = panel * PANEL
+        channels = width
+    corner = filter_square(plan, weights, first_filter, first_channel)[0]
+    row = weights.channels * cells
     return Prefetch(corner, -(-channels * cells // plan.span), row, 0 if weights.channels_last else filters)
 
 

@@ -8,22 +8,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 import numba
 from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 
 from plainnet.cache import cache_folder, mark_used
-from plainnet.engine.cpu.simd import floats_type
+from plainnet.engine.cpu.simd import Floats, floats_type
 from plainnet.engine.cpu.target import FEATURES
 from plainnet.terminal import off_the_clock
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate
 
 
-def helper(function: Function) -> Function:
+def helper[Function: Callable[..., Any]](function: Function) -> Function:
     """A function that only kernels call. It becomes part of them, so fresh and cached kernels are the same code."""
     return numba.njit(function, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
@@ -32,7 +31,7 @@ def numba_type(annotation: Any) -> Any:
     """The machine type of `int`, `Floats`, a tuple of `int` or a NamedTuple of those. Every leaf takes eight bytes."""
     if annotation is int:
         return types.int64
-    if annotation is Any:
+    if annotation is Floats:
         return floats_type
     if get_origin(annotation) is tuple:
         return types.UniTuple(types.int64, len(get_args(annotation)))
@@ -43,7 +42,8 @@ class Kernel:
     """A C-callable function. It is read from the cache, or else compiled, when it is first needed."""
 
     def __init__(self, function: Callable[..., None], signature: Any) -> None:
-        self.function, self.signature = function, signature
+        self.function = function
+        self.signature = signature
 
     @cached_property
     def code(self) -> Any:
@@ -61,7 +61,8 @@ class Kernel:
                 return self._compile(None)
 
     def _compile(self, folder: Path | None) -> Any:
-        users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        users_folder = numba.config.CACHE_DIR
+        numba.config.CACHE_DIR = str(folder)
         try:
             return numba.cfunc(self.signature, cache=folder is not None, **_OPTIONS)(self.function)
         finally:

@@ -4,13 +4,12 @@ import math
 import threading
 import weakref
 from collections import deque
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Kept = TypeVar("Kept")
 _SMALLEST_KEPT = 1 << 14  # floats; the C allocator reuses smaller blocks by itself
 _CACHE_LINE = 16  # floats
 _LOOSEST_FIT = 2  # a buffer serves requests down to half its size
@@ -47,7 +46,7 @@ class Workspace:
             kept = self._per_thread.scratch = self.keep(Workspace().empty(size))
         return kept  # type: ignore[return-value]
 
-    def keep(self, memory: Kept) -> Kept:
+    def keep[Kept](self, memory: Kept) -> Kept:
         """For what a recorded kernel reads, other than the large buffers."""
         if self.launches is not None:
             self._kept.append(memory)
@@ -62,7 +61,8 @@ class Workspace:
         chosen = None
         for index, length in enumerate(map(len, self._free)):
             if size <= length <= tightest:  # of equals the latest, which is the likeliest to be in the cache still
-                chosen, tightest = index, length
+                chosen = index
+                tightest = length
         if chosen is None:
             buffer = np.empty(size, np.float32)  # NumPy asks the system for huge pages
             self._held += size

@@ -55,7 +55,9 @@ def _cases(builder: Any, value: Any, cases: Sequence[int]) -> Iterator[int]:
 @contextmanager
 def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
     """A loop of at least one turn that LLVM leaves rolled. Unrolled, these bodies run out of registers."""
-    before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    before = builder.block
+    body = builder.append_basic_block()
+    after = builder.append_basic_block()
     builder.branch(body)
     builder.position_at_end(body)
     index = builder.phi(INT64)
@@ -75,9 +77,11 @@ def _advance(builder: Any, pointer: Any, count: Any, step: Any) -> Any:
 
 
 def _weighted_sum(builder: Any, weights: np.ndarray, values: list[Any], keep_zeros: bool = False) -> Any:
-    total, terms = None, np.flatnonzero((weights != 0) | keep_zeros)
+    total = None
+    terms = np.flatnonzero((weights != 0) | keep_zeros)
     for index in sorted(terms, key=lambda index: weights[index] != 1):  # a 1 needs no product
-        weight, value = VECTOR([float(weights[index])] * LANES), values[index]
+        weight = VECTOR([float(weights[index])] * LANES)
+        value = values[index]
         total = builder.fmul(weight, value) if total is None else simd.emit_multiply_add(builder, weight, value, total)
     return total
 
@@ -89,14 +93,16 @@ def _mirrored_pairs(matrix: np.ndarray) -> list[tuple[int, int]]:
 
 def _apply(builder: Any, matrix: np.ndarray, values: Sequence[Any], keep_zeros: bool) -> list[Any]:
     """matrix @ values. Mirrored rows and columns share their even and odd parts, which halves the work."""
-    matrix, values = matrix.astype(float).round(12), list(values)
+    matrix = matrix.astype(float).round(12)
+    values = list(values)
     for i, j in _mirrored_pairs(matrix.T):
         values[i], values[j] = builder.fadd(values[i], values[j]), builder.fsub(values[i], values[j])
         matrix[:, i], matrix[:, j] = (matrix[:, i] + matrix[:, j]) / 2, (matrix[:, i] - matrix[:, j]) / 2
     results = {}
     for i, j in _mirrored_pairs(matrix):
         even, odd = (_weighted_sum(builder, (matrix[i] + sign * matrix[j]) / 2, values) for sign in (1, -1))
-        results[i], results[j] = builder.fadd(even, odd), builder.fsub(even, odd)
+        results[i] = builder.fadd(even, odd)
+        results[j] = builder.fsub(even, odd)
     return [results.get(i) or _weighted_sum(builder, row, values, keep_zeros) for i, row in enumerate(matrix)]
 
 
@@ -162,7 +168,9 @@ def _or_zeros(builder: Any, pointers: Iterator[Any], bits: Any, zeros: Any) -> I
 
 def _emit_prefetch(builder: Any, pointer: Any) -> None:
     """Ask for a line in the second-level cache. Any address is safe."""
-    read, second_level, data = INT32(0), INT32(2), INT32(1)
+    read = INT32(0)
+    second_level = INT32(2)
+    data = INT32(1)
     address = builder.bitcast(pointer, cgutils.voidptr_t)
     simd.emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, data)
 
@@ -178,7 +186,8 @@ def _register_tile(quantised: bool) -> Any:
     `streams`, given as a start and a pace: asked for in bursts, lines would queue and stall the products.
     """
     multiply_add, kind = (simd.emit_pair_multiply_add, INTEGERS) if quantised else (simd.emit_multiply_add, VECTOR)
-    whole, floats = types.int64, floats_type
+    whole = types.int64
+    floats = floats_type
 
     ahead = types.UniTuple(types.Tuple((floats, whole)), STREAMS)
 
@@ -196,7 +205,8 @@ def _register_tile(quantised: bool) -> Any:
 
         def store(sums: dict[tuple[int, int], Any], adds: bool) -> None:
             for (row, v), place in sums.items():
-                total, target = builder.load(place), builder.gep(out, [INT64(row * PANEL + v * LANES)])
+                total = builder.load(place)
+                target = builder.gep(out, [INT64(row * PANEL + v * LANES)])
                 if quantised:
                     total = builder.fmul(builder.sitofp(total, VECTOR), from_right(depth, v))
                     total = builder.fmul(total, from_left(depth, row), flags=["contract"])
@@ -227,7 +237,8 @@ def _register_tile(quantised: bool) -> Any:
     return multiply_tile
 
 
-multiply_floats, multiply_pairs = _register_tile(quantised=False), _register_tile(quantised=True)
+multiply_floats = _register_tile(quantised=False)
+multiply_pairs = _register_tile(quantised=True)
 
 
 @instruction(types.void, types.int64, floats_type, floats_type, floats_type)

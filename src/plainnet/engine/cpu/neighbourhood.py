@@ -18,7 +18,9 @@ from plainnet.engine.steps import MaxPool, ResponseNorm
 
 def normalise(x: Tensor, dy: Tensor | None, step: ResponseNorm, resources: Resources) -> Tensor:
     workspace = resources.workspace
-    pixels, channels, out = math.prod(x.shape[:3]), x.shape[3], workspace.empty(*x.shape)
+    pixels = math.prod(x.shape[:3])
+    channels = x.shape[3]
+    out = workspace.empty(*x.shape)
     constants = workspace.keep(x.new_tensor([step.k, step.alpha / step.size]))
     job = kernels.NormaliseJob(x, dy, out, dy is not None, pixels, channels, step.size // 2, constants)
     scratch_size = 2 * kernels.PIXELS_PER_TASK * (channels + LANES) + LANES
@@ -27,7 +29,8 @@ def normalise(x: Tensor, dy: Tensor | None, step: ResponseNorm, resources: Resou
 
 
 def pool(x: Tensor, dy: Tensor | None, step: MaxPool, resources: Resources) -> Tensor:
-    workspace, quantised = resources.workspace, may_be_quantised(resources.precision, x.shape[3])
+    workspace = resources.workspace
+    quantised = may_be_quantised(resources.precision, x.shape[3])
     images, height, width, channels = x.shape
     y = workspace.empty(images, step.side_after(height), step.side_after(width), channels) if dy is None else dy
     dx = x if dy is None else workspace.empty(*x.shape)

@@ -38,11 +38,17 @@ def window_sum(centre: Floats, reach: int) -> Vector:
 @kernel(NormaliseJob)
 def normalise_responses(jobs: Any, task: int, scratch: Floats) -> None:
     job = jobs[0]
-    first, channels = task * PIXELS_PER_TASK, job.channels
-    count, k, c = min(PIXELS_PER_TASK, job.pixels - first), splat(job.constants[0]), splat(job.constants[1])
-    x, dy, out = job.x + first * channels, job.dy + first * channels, job.out + first * channels
+    first = task * PIXELS_PER_TASK
+    channels = job.channels
+    count = min(PIXELS_PER_TASK, job.pixels - first)
+    k = splat(job.constants[0])
+    c = splat(job.constants[1])
+    x = job.x + first * channels
+    dy = job.dy + first * channels
+    out = job.out + first * channels
     pitch = channels + LANES  # a vector of zeros on both sides of each pixel's channels
-    squares, shares = scratch + LANES, scratch + (LANES + count * pitch)
+    squares = scratch + LANES
+    shares = scratch + (LANES + count * pitch)
     for index in range(2 * count + 1):
         store(scratch + index * pitch, splat(0))
     for index in range(count):
@@ -51,7 +57,8 @@ def normalise_responses(jobs: Any, task: int, scratch: Floats) -> None:
             store(squares + (index * pitch + channel), value * value)
     for index in range(count):
         for channel in range(0, channels, LANES):
-            here, padded = index * channels + channel, index * pitch + channel
+            here = index * channels + channel
+            padded = index * pitch + channel
             root = square_root(square_root(splat(1) / (k + c * window_sum(squares + padded, job.reach))))
             factor = root * root * root
             passed = load((dy if job.backward else x) + here) * factor
@@ -61,7 +68,8 @@ def normalise_responses(jobs: Any, task: int, scratch: Floats) -> None:
     if job.backward:  # each x also acts through the d of its neighbours
         for index in range(count):
             for channel in range(0, channels, LANES):
-                here, total = index * channels + channel, window_sum(shares + (index * pitch + channel), job.reach)
+                here = index * channels + channel
+                total = window_sum(shares + (index * pitch + channel), job.reach)
                 store(out + here, load(out + here) - splat(1.5) * c * load(x + here) * total)
 
 
@@ -101,34 +109,39 @@ def take_largest(
 ) -> None:
     """With the channels innermost, no comparison waits for the one before. `places` notes which cell won."""
     x = job.x
-    earlier, cell = pixel(x, image, rows.start, columns.start), 0
+    earlier = pixel(x, image, rows.start, columns.start)
+    cell = 0
     for i in rows:
         for j in columns:
-            source, here = pixel(x, image, i, j), splat(cell)
+            source = pixel(x, image, i, j)
+            here = splat(cell)
             for c in range(0, 0 if noting and is_tied(job, image, rows, columns, i, j) else x.channels, LANES):
                 prefetch(source + (c + 2 * x.width * x.channels))  # for the next row of windows
-                value, best = load(source + c), load(earlier + c)
+                value = load(source + c)
+                best = load(earlier + c)
                 store(largest + c, where_above(value, best, value, best))
                 if noting:
                     store(places + c, where_above(value, best, here, load(places + c)))
-            earlier, cell = largest, cell + 1
+            earlier = largest
+            cell = cell + 1
 
 
 @kernel(PoolJob)
 def pool_image(jobs: Any, task: int, scratch: Floats) -> None:
     """One row of the output, or in the backward pass a whole image, since windows overlap."""
     job = jobs[0]
-    x, y, zero, places = job.x, job.y, splat(0), scratch + job.x.channels
+    x = job.x
+    y = job.y
+    zero = splat(0)
+    places = scratch + job.x.channels
     image, first = (task, 0) if job.backward else divmod(task, y.height)
     if job.backward:
         clear(pixel(job.dx, image, 0, 0), x.height * x.width * x.channels)
     for row in range(first, y.height if job.backward else first + 1):
         for column in range(y.width):
-            rows, columns, out = (
-                covered(job, row, x.height),
-                covered(job, column, x.width),
-                pixel(y, image, row, column),
-            )
+            rows = covered(job, row, x.height)
+            columns = covered(job, column, x.width)
+            out = pixel(y, image, row, column)
             if not job.backward:
                 take_largest(job, image, rows, columns, out, places, False)
                 continue
@@ -137,7 +150,9 @@ def pool_image(jobs: Any, task: int, scratch: Floats) -> None:
             cell = 0
             for i in rows:
                 for j in columns:
-                    target, here, cell = pixel(job.dx, image, i, j), splat(cell), cell + 1
+                    target = pixel(job.dx, image, i, j)
+                    here = splat(cell)
+                    cell = cell + 1
                     for c in range(0, x.channels, LANES):
                         distance = load(places + c) - here
                         store(

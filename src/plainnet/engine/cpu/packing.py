@@ -72,7 +72,8 @@ def fold_rows(jobs: Any, task: int, scratch: Floats) -> None:
             for down in range(max(0, padding - row * stride), min(stride, height + padding - row * stride)):
                 source = x + (image * per_image + channel * per_channel + (row * stride + down - padding) * per_row)
                 for across in range(stride):
-                    target, shift = line + ((channel * stride + down) * stride + across), across - padding
+                    target = line + ((channel * stride + down) * stride + across)
+                    shift = across - padding
                     for column in range(-(shift // stride), min(folded.width, -((shift - width) // stride))):
                         target[column * folded.channels] = source[(column * stride + shift) * per_column]
 
@@ -88,14 +89,17 @@ class Fold(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, block: Block, workspace: Workspace) -> Tensor:
-        ctx.shape, ctx.block = x.shape, block
+        ctx.shape = x.shape
+        ctx.block = block
         images, _, height, width = block.convolved_shape(x.shape)
         target = workspace.empty(images, height + 2, width + 2, padded(x.shape[1] * block.stride**2))
         return _fold(x, block.stride, block.padding, target, workspace)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        (_, channels, height, width), stride, padding = ctx.shape, ctx.block.stride, ctx.block.padding
+        (_, channels, height, width) = ctx.shape
+        stride = ctx.block.stride
+        padding = ctx.block.padding
         whole = F.pixel_shuffle(as_planes(gradient, channels * stride**2), stride)
         margins = (-padding, width + padding - whole.shape[3], -padding, height + padding - whole.shape[2])
         return F.pad(whole, margins).contiguous(), None, None
@@ -137,7 +141,8 @@ class Pack(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layout: Layout, workspace: Workspace) -> Tensor:
-        ctx.layout, ctx.workspace = layout, workspace
+        ctx.layout = layout
+        ctx.workspace = workspace
         images, channels, height, width = x.shape
         maps = workspace.empty(images, height, width, padded(channels))
         _copy(x, maps, True, workspace)
@@ -155,7 +160,8 @@ class Unpack(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, maps: Tensor, layout: Layout, workspace: Workspace) -> Tensor:
-        ctx.layout, ctx.workspace = layout, workspace
+        ctx.layout = layout
+        ctx.workspace = workspace
         x = maps.new_empty_strided(*layout)
         _copy(x, maps.contiguous(), False, workspace)
         return x

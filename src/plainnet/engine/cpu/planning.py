@@ -10,8 +10,11 @@ from plainnet.engine.cpu.target import INT16_PRODUCT, LANES, PANEL, ROWS
 from plainnet.engine.cpu.tiles import RUN, SQUARES, Plan
 
 _TILES_PER_BLOCK = 48
-_MOST_TILES_STREAMED, _STREAMED_CHANNELS = 66, 32
-_TERMS, _TERMS_WITH_GRADIENTS = 64, 32  # Winograd magnifies the rounding of its sums, and short sums round less
+_MOST_TILES_STREAMED = 66
+_STREAMED_CHANNELS = 32
+# Winograd magnifies the rounding of its sums, and short sums round less.
+_TERMS = 64
+_TERMS_WITH_GRADIENTS = 32
 _CACHED_FLOATS = 200_000  # a larger panel of filters is worth prefetching
 _ZEROS = unchanged(LANES).centre
 
@@ -41,13 +44,16 @@ def ceil_divide(count: int, size: int) -> int:
 @lru_cache(maxsize=1024)
 def make_plan(problem: Problem) -> Plan:
     images, height, width, inputs, outputs, taps, padding, pooled, purpose, frozen, precision, workers = problem
-    summing, is_deep = purpose == "filter gradient", inputs >= FEWEST_QUANTISED_TERMS
+    summing = purpose == "filter gradient"
+    is_deep = inputs >= FEWEST_QUANTISED_TERMS
     fast = precision == "fast" and INT16_PRODUCT is not None
     roomy = purpose == "inference" and not (fast and is_deep)
     index = choose_scheme(images, height, width, taps, padding, pooled, roomy)
     side, points = SCHEMES[index].output.shape
-    down, across = ceil_divide(height, side), ceil_divide(width, side)
-    tiles, panels = images * down * across, ceil_divide(outputs, PANEL)
+    down = ceil_divide(height, side)
+    across = ceil_divide(width, side)
+    tiles = images * down * across
+    panels = ceil_divide(outputs, PANEL)
 
     # Tasks share one of the two transformed arrays, which goes through memory, so that is the smaller one.
     most_parts = ceil_divide(tiles, _TILES_PER_BLOCK)  # each part reads all the filters, or keeps sums for them
@@ -64,12 +70,16 @@ def make_plan(problem: Problem) -> Plan:
     blocks = 1 if is_one_block else parts * ceil_divide(tiles, parts * largest_block)
     block = ROWS * ceil_divide(tiles, blocks * ROWS)
     span = _STREAMED_CHANNELS if streamed else inputs
-    depth, patch_row, filter_rows = inputs, padded(inputs), min(span, inputs)
+    depth = inputs
+    patch_row = padded(inputs)
+    filter_rows = min(span, inputs)
     terms = block if summing else _TERMS if purpose == "inference" else _TERMS_WITH_GRADIENTS
     if quantised and not summing:
         depth = pairs_in.py_func(inputs)  # type: ignore[attr-defined]
-        runs, terms = ceil_divide(inputs, RUN), RUN // 2
-        patch_row, filter_rows = depth + runs * LANES, depth + runs
+        runs = ceil_divide(inputs, RUN)
+        terms = RUN // 2
+        patch_row = depth + runs * LANES
+        filter_rows = depth + runs
     patch_row |= LANES  # an odd number of vectors, like the spare ones below, keeps steps from crowding one cache set
     return Plan(
         scheme=index,

@@ -40,7 +40,8 @@ def unchanged(channels: int) -> Epilogue:
 
 def mean_and_variance(z: Tensor, workspace: Workspace) -> tuple[np.ndarray, np.ndarray]:
     """Of each channel, over the whole batch. The variance is the biased one."""
-    pixels, channels = math.prod(z.shape[:3]), z.shape[3]
+    pixels = math.prod(z.shape[:3])
+    channels = z.shape[3]
     counts = np.diff([*range(0, pixels, _PIXELS_PER_TASK), pixels])
     moments = workspace.empty(len(counts), 3, channels)
     job = kernels.MomentsJob(z, pixels, channels, _PIXELS_PER_TASK, moments)
@@ -79,7 +80,8 @@ def epilogue_backward(
 ) -> tuple[Tensor, Any]:
     """The gradient of `z`. Batch statistics add a straight line in z - centre to it; otherwise the sums come too."""
     job, tasks = _job(z, dy, epilogue)
-    dz, sums = workspace.empty(*z.shape), None if slope_and_offset else workspace.empty(tasks, 2, z.shape[3])
+    dz = workspace.empty(*z.shape)
+    sums = None if slope_and_offset else workspace.empty(tasks, 2, z.shape[3])
     slope, offset = slope_and_offset or (None, None)
     threads.run(
         kernels.epilogue_backward,

@@ -36,12 +36,11 @@ def pixel(maps: Maps, image: int, row: int, column: int) -> Floats:
 @helper
 def select(epilogue: Epilogue, channel: int, z: Floats, row: int, column: int) -> tuple[Vector, Vector, Vector]:
     """The largest normalised value in the window at `z`, its z - centre, and its place (0 to 3; the first of ties)."""
-    centre, scale, shift = (
-        load(epilogue.centre + channel),
-        load(epilogue.scale + channel),
-        load(epilogue.shift + channel),
-    )
-    centred, place = load(z) - centre, splat(0)
+    centre = load(epilogue.centre + channel)
+    scale = load(epilogue.scale + channel)
+    shift = load(epilogue.shift + channel)
+    centred = load(z) - centre
+    place = splat(0)
     best = multiply_add(centred, scale, shift)
     if epilogue.window == 2:
         for other in range(1, 4):
@@ -85,18 +84,23 @@ class MomentsJob(NamedTuple):
 @kernel(MomentsJob)
 def measure_moments(jobs: Any, task: int, scratch: Floats) -> None:
     job = jobs[0]
-    channels, first = job.channels, task * job.pixels_per_task
+    channels = job.channels
+    first = task * job.pixels_per_task
     count = min(job.pixels_per_task, job.pixels - first)
-    z, moments = job.z + first * channels, job.moments + task * 3 * channels
+    z = job.z + first * channels
+    moments = job.moments + task * 3 * channels
     clear(moments, 3 * channels)
     for index in range(count):
         for c in range(0, channels, LANES):
             store(moments + c, load(moments + c) + load(z + (index * channels + c)))
     for c in range(0, channels, LANES):  # a second pass, from the cache, so that a large mean cannot cancel
-        mean, total, squares = load(moments + c) * splat(1 / count), splat(0), splat(0)
+        mean = load(moments + c) * splat(1 / count)
+        total = splat(0)
+        squares = splat(0)
         for index in range(count):
             difference = load(z + (index * channels + c)) - mean
-            total, squares = total + difference, multiply_add(difference, difference, squares)
+            total = total + difference
+            squares = multiply_add(difference, difference, squares)
         store(moments + c, mean)
         store(moments + (channels + c), total)
         store(moments + (2 * channels + c), squares)
@@ -139,11 +143,14 @@ class ForwardJob(NamedTuple):
 @kernel(ForwardJob)
 def epilogue_forward(jobs: Any, task: int, scratch: Floats) -> None:
     job, quantised = jobs[0]
-    z, y, window = job.z, job.y, job.epilogue.window
+    z = job.z
+    y = job.y
+    window = job.epilogue.window
     for line in lines_of(job, task):
         image, row = divmod(line, y.height)
         for column in range(y.width):
-            source, target = pixel(z, image, row * window, column * window), pixel(y, image, row, column)
+            source = pixel(z, image, row * window, column * window)
+            target = pixel(y, image, row, column)
             epilogue_pixel(job.epilogue, 0, z.channels, source, z.width * z.channels, z.channels, target)
             if window == 2:
                 restore_ties(source, z.width * z.channels, z.channels, quantised)
@@ -164,7 +171,10 @@ def add_to_sums(sums: Floats, channels: int, g: Vector, centred: Vector) -> None
 @kernel(SumsJob)
 def sum_gradients(jobs: Any, task: int, scratch: Floats) -> None:
     job = jobs[0].layer
-    z, dy, epilogue, channels = job.z, job.y, job.epilogue, job.z.channels
+    z = job.z
+    dy = job.y
+    epilogue = job.epilogue
+    channels = job.z.channels
     sums = jobs[0].sums + task * 2 * channels
     clear(sums, 2 * channels)
     for line in lines_of(job, task):
@@ -205,14 +215,19 @@ def store_gradient(job: BackwardJob, image: int, row: int, column: int, c: int, 
 @kernel(BackwardJob)
 def epilogue_backward(jobs: Any, task: int, scratch: Floats) -> None:
     job = jobs[0]
-    z, dy, epilogue = job.layer.z, job.layer.y, job.layer.epilogue
-    window, channels, zero = epilogue.window, z.channels, splat(0)
+    z = job.layer.z
+    dy = job.layer.y
+    epilogue = job.layer.epilogue
+    window = epilogue.window
+    channels = z.channels
+    zero = splat(0)
     sums = job.sums + task * 2 * channels
     clear(sums, 0 if job.batch_statistics else 2 * channels)
     for line in lines_of(job.layer, task):
         image, row = divmod(line, dy.height)
         for column in range(dy.width):
-            source, incoming = pixel(z, image, row * window, column * window), pixel(dy, image, row, column)
+            source = pixel(z, image, row * window, column * window)
+            incoming = pixel(dy, image, row, column)
             for c in range(0, channels, LANES):
                 best, centred, place = select(epilogue, c, source + c, z.width * channels, channels)
                 g = through_relu(epilogue, best, load(incoming + c))

@@ -56,9 +56,11 @@ def multiply(product: Product, left: Grid, right: Grid, out: Grid, add: bool, pr
     Memory would be idle here and the transforms would wait for it, so each turn of the register tile also fetches a
     piece of each prefetch.
     """
-    turn, gap = 0, product.quantised
+    turn = 0
+    gap = product.quantised
     for position in range(product.positions):
-        run_left, run_right = left.start + position * left.step, right.start + position * right.step
+        run_left = left.start + position * left.step
+        run_right = right.start + position * right.step
         for first in range(0, product.depth, product.terms):
             terms = min(product.terms, product.depth - first)
             for row in range(0, product.rows, ROWS):
@@ -69,10 +71,14 @@ def multiply(product: Product, left: Grid, right: Grid, out: Grid, add: bool, pr
                     stream(prefetches[3], turn, run_right),
                 )
                 turn += 1
-                rows, vectors, source = min(ROWS, product.rows - row), product.width // LANES, run_left + row * left.row
-                target, adds = out.start + (position * out.step + row * PANEL), add or first > 0
+                rows = min(ROWS, product.rows - row)
+                vectors = product.width // LANES
+                source = run_left + row * left.row
+                target = out.start + (position * out.step + row * PANEL)
+                adds = add or first > 0
                 if product.quantised:
                     multiply_pairs(rows, vectors, terms, source, left.row, left.column, run_right, target, adds, ahead)
                 else:
                     multiply_floats(rows, vectors, terms, source, left.row, left.column, run_right, target, adds, ahead)
-            run_left, run_right = run_left + (terms * left.column + gap * LANES), run_right + (terms + gap) * PANEL
+            run_left = run_left + (terms * left.column + gap * LANES)
+            run_right = run_right + (terms + gap) * PANEL

@@ -25,7 +25,9 @@ from plainnet.engine.cpu.target import LANES
 LENGTH = 32_000
 FEWEST_QUANTISED_TERMS = 32
 _ROUNDER = 1.5 * 2**23  # adding this leaves a float's nearest integer in its lowest bits
-_LEAST_SAFE, _MOST_SAFE = 1e-30, 1e30  # sums of squares that have neither vanished nor overflowed
+# Sums of squares that have neither vanished nor overflowed.
+_LEAST_SAFE = 1e-30
+_MOST_SAFE = 1e30
 _BOOST = 2.0**90  # brings any other finite run within those
 
 
@@ -37,7 +39,8 @@ def pairs_in(terms: int) -> int:
 
 @helper
 def sum_of_squares(source: Floats, step: int, count: int, across: bool) -> Vector:
-    even, odd = splat(0), splat(0)
+    even = splat(0)
+    odd = splat(0)
     for index in range(count):
         value = load(source + index * step)
         even, odd = odd, multiply_add(value, value, even)
@@ -50,7 +53,9 @@ def quantise(source: Floats, step: int, count: int, target: Floats, target_step:
 
     Each lane is a run of its own, or with `across` all lanes make one run.
     """
-    squares, unit, one = sum_of_squares(source, step, count, across), splat(1 / LENGTH), splat(1)
+    squares = sum_of_squares(source, step, count, across)
+    unit = splat(1 / LENGTH)
+    one = splat(1)
     if not all_between(squares, splat(_LEAST_SAFE), splat(_MOST_SAFE)):
         boost = where_above(squares, splat(_LEAST_SAFE), one, splat(_BOOST))
         boost = where_above(squares, splat(_MOST_SAFE), splat(1 / _BOOST), boost)
@@ -60,7 +65,8 @@ def quantise(source: Floats, step: int, count: int, target: Floats, target_step:
         is_empty = where_above(squares, splat(0), splat(0), one)
         unit = (unit / boost + (squares - squares)) * (one - is_empty)  # an infinity leaves NaN here, as a NaN does
         squares = squares + is_empty
-    length, rounder = square_root(squares), splat(_ROUNDER)
+    length = square_root(squares)
+    rounder = splat(_ROUNDER)
     factor = splat(LENGTH) / length
     for index in range(half):
         first = multiply_add(load(source + index * step), factor, rounder)

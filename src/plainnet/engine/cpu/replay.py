@@ -23,7 +23,8 @@ class Replays(threading.local):
 
         The result lasts until the next call. A key is recorded when it comes a second time.
         """
-        is_known, recording = key in self._recordings, self._recordings.pop(key, None)
+        is_known = key in self._recordings
+        recording = self._recordings.pop(key, None)
         if not is_known:
             result = work(maps, usual)
         elif recording is None:

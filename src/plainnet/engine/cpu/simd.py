@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import binding, ir
 from numba import types
@@ -11,14 +11,16 @@ from numba.extending import intrinsic, models, overload, register_model
 
 from plainnet.engine.cpu.target import INT16_PRODUCT, LANES
 
-Floats: TypeAlias = Any
+type Floats = Any
 """A float32 tensor in Python, and a pointer to its first element in a kernel."""
-Vector: TypeAlias = Any
+type Vector = Any
 """LANES floats in a register, with +, -, * and /."""
 
-INT32, INT64 = ir.IntType(32), ir.IntType(64)
+INT32 = ir.IntType(32)
+INT64 = ir.IntType(64)
 VECTOR = ir.VectorType(ir.FloatType(), LANES)
-INTEGERS, PAIRS = ir.VectorType(INT32, LANES), ir.VectorType(ir.IntType(16), 2 * LANES)
+INTEGERS = ir.VectorType(INT32, LANES)
+PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
 
 
 class _VectorType(types.Type):

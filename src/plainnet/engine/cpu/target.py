@@ -8,11 +8,14 @@ FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.C
 # The register tile of a matrix product is ROWS x VECTORS sums, leaving room for one row of operands.
 ROWS = 6
 if "+avx512f" in FEATURES:
-    LANES, VECTORS = 16, 4
+    LANES = 16
+    VECTORS = 4
 elif "+avx" in FEATURES:
-    LANES, VECTORS = 8, 2
+    LANES = 8
+    VECTORS = 2
 else:
-    LANES, VECTORS = 4, 2 if "+sse2" in FEATURES else 4
+    LANES = 4
+    VECTORS = 2 if "+sse2" in FEATURES else 4
 
 # x86 multiplies pairs of int16 twice as fast as floats. NEON does not, so there `fast` stays in float32.
 INT16_PRODUCT = None

@@ -20,12 +20,12 @@ from plainnet.engine.cpu.simd import call_kernel, floats_at, take_ticket
 _NEXT_TASK, _NEXT_WORKER, _TASKS, _KERNEL, _JOB, _SCRATCH, _SCRATCH_SIZE = range(7)
 
 
-def _work(begin: int, end: int, team: Any) -> None:
-    scratch = floats_at(team[_SCRATCH]) + take_ticket(team, _NEXT_WORKER) * team[_SCRATCH_SIZE]
-    task = take_ticket(team, _NEXT_TASK)
-    while task < team[_TASKS]:
-        call_kernel(team[_KERNEL], team[_JOB], task, scratch)
-        task = take_ticket(team, _NEXT_TASK)
+def _work(begin: int, end: int, words: Any) -> None:
+    scratch = floats_at(words[_SCRATCH]) + take_ticket(words, _NEXT_WORKER) * words[_SCRATCH_SIZE]
+    task = take_ticket(words, _NEXT_TASK)
+    while task < words[_TASKS]:
+        call_kernel(words[_KERNEL], words[_JOB], task, scratch)
+        task = take_ticket(words, _NEXT_TASK)
 
 
 _worker = Kernel(_work, types.void(types.int64, types.int64, types.CPointer(types.int64)))
@@ -57,16 +57,17 @@ def run(kernel: Kernel, job: tuple[Any, ...], tasks: int, workspace: Workspace, 
     """Call `kernel` for tasks 0 to `tasks` - 1. Each thread gets `scratch_size` floats of its own."""
     threads = torch.get_num_threads() if tasks > 1 else 1
     scratch = workspace.scratch(threads * scratch_size) if scratch_size else None
-    team = (0, 0, tasks, kernel.code.address, 0, scratch, scratch_size)
-    words = array("q", _append_words(job, _append_words(team, [])))
+    counters = (0, 0, tasks, kernel.code.address, 0, scratch, scratch_size)
+    words = array("q", _append_words(job, _append_words(counters, [])))
     if workspace.launches is not None:
         workspace.launches.append((words, threads))
     start(words, threads)
 
 
 def start(words: "array[int]", threads: int) -> None:
-    """`words` are the team's counters and settings, and then the job."""
+    """`words` are the threads' counters and settings, and then the job."""
     address = words.buffer_info()[0]
-    words[_NEXT_TASK], words[_NEXT_WORKER], words[_JOB] = 0, 0, address + (_SCRATCH_SIZE + 1) * words.itemsize
+    words[_NEXT_TASK] = words[_NEXT_WORKER] = 0
+    words[_JOB] = address + (_SCRATCH_SIZE + 1) * words.itemsize
     if _parallel_for(0, threads, 1, _worker.code.address, address):
         raise RuntimeError("PyTorch could not start its threads.")

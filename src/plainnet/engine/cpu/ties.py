@@ -10,7 +10,9 @@ from plainnet.engine.cpu.quantise import FEWEST_QUANTISED_TERMS
 from plainnet.engine.cpu.simd import Floats, count_above, load, multiply_add, splat, sum_across
 from plainnet.engine.cpu.target import INT16_PRODUCT, LANES
 
-_FLOAT32_ROUNDING, _INT16_ROUNDING = 2e-5, 4e-3  # what several layers add up to, with a margin
+# What several layers add up to, with a margin.
+_FLOAT32_ROUNDING = 2e-5
+_INT16_ROUNDING = 4e-3
 
 
 def may_be_quantised(precision: str, channels: int) -> bool:
@@ -25,12 +27,17 @@ def repeats(first: Floats, later: Floats, channels: int, quantised: int) -> bool
     By the first test alone a large constant channel would hide the others, and by the second many small ones would.
     """
     tolerance = splat((_INT16_ROUNDING if quantised else _FLOAT32_ROUNDING) ** 2)
-    votes, gaps, bounds = 0, splat(0), splat(0)
+    votes = 0
+    gaps = splat(0)
+    bounds = splat(0)
     for channel in range(0, channels, LANES):
-        a, b = load(first + channel), load(later + channel)
-        gap, bound = (a - b) * (a - b), multiply_add(a, a, b * b) * tolerance
+        a = load(first + channel)
+        b = load(later + channel)
+        gap = (a - b) * (a - b)
+        bound = multiply_add(a, a, b * b) * tolerance
         votes += count_above(bound, gap) - count_above(gap, bound)
         if votes < 0:  # nearly always at the first vector
             return False
-        gaps, bounds = gaps + gap, bounds + bound
+        gaps = gaps + gap
+        bounds = bounds + bound
     return count_above(sum_across(bounds), sum_across(gaps)) > 0

@@ -84,7 +84,8 @@ def locate(plan: Plan, tile: int) -> tuple[int, int, int]:
 @helper
 def window(plan: Plan, maps: Maps, tile: int, border: int, channel: int) -> Window:
     image, top, left = locate(plan, tile)
-    top, left = top - border, left - border
+    top = top - border
+    left = left - border
     grid = Grid(pixel(maps, image, top, left) + channel, maps.width * maps.channels, maps.channels, LANES)
     return Window(grid, top, left, maps.height, maps.width, floats_at(plan.zeros))
 
@@ -102,7 +103,8 @@ def panel_width(plan: Plan, panel: int) -> int:
 @helper
 def share(plan: Plan, task: int) -> tuple[int, range, range]:
     """Which part of the tiles a task has, the blocks in that part, and the task's panels."""
-    blocks, panels = -(-plan.tiles // plan.block), -(-plan.outputs // PANEL)
+    blocks = -(-plan.tiles // plan.block)
+    panels = -(-plan.outputs // PANEL)
     part, group = divmod(task, -(-panels // plan.panels_per_task))
     return (
         part,
@@ -119,13 +121,15 @@ class PatchesJob(NamedTuple):
 
 @helper
 def transform_patches(plan: Plan, x: Maps, first: int, count: int, patches: Floats, staging: Floats) -> None:
-    quantised, floats_step = plan.quantised and not plan.summing, RUN + LANES
+    quantised = plan.quantised and not plan.summing
+    floats_step = RUN + LANES
     for index in range(count):
         row = patches + index * plan.patch_row
         for channel in range(0, plan.inputs, RUN):
             channels = min(RUN, plan.inputs - channel)
             start, step = (staging, floats_step) if quantised else (row + channel, plan.patch_step)
-            source, vectors = window(plan, x, first + index, plan.border, channel), -(-channels // LANES)
+            source = window(plan, x, first + index, plan.border, channel)
+            vectors = -(-channels // LANES)
             transform_input(plan.scheme, source, positions(plan, start, step, LANES), vectors)
             for position in range(plan.points**2 if quantised else 0):
                 run = row + (position * plan.patch_step + channel // RUN * (RUN // 2 + LANES))
@@ -140,7 +144,8 @@ def tiles_in(plan: Plan, block: int) -> int:
 @kernel(PatchesJob)
 def prepare_patches(jobs: Any, task: int, scratch: Floats) -> None:
     """Transform ROWS patches, for tasks that will all read them."""
-    plan, first = jobs[0].plan, task * ROWS
+    plan = jobs[0].plan
+    first = task * ROWS
     block, index = divmod(first, plan.block)
     patches = jobs[0].patches + (block * plan.points**2 * plan.patch_step + index * plan.patch_row)
     transform_patches(plan, jobs[0].x, first, min(ROWS, plan.tiles - first), patches, scratch)
@@ -157,7 +162,8 @@ def quantise_patches(jobs: Any, task: int, scratch: Floats) -> None:
 @helper
 def patches_of(source: PatchesJob, block: int, own: Floats, staging: Floats) -> Floats:
     """A block's transformed patches, made in `own` unless tasks share them."""
-    plan, tiles = source.plan, tiles_in(source.plan, block)
+    plan = source.plan
+    tiles = tiles_in(source.plan, block)
     if plan.by_filters:
         return source.patches + block * plan.points**2 * plan.patch_step
     transform_patches(plan, source.x, block * plan.block, tiles, own, staging)

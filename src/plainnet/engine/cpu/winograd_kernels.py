@@ -61,27 +61,36 @@ class ConvolveJob(NamedTuple):
 
 @helper
 def store_tile(job: ConvolveJob, tile: int, panel: int, products: Floats, staging: Floats) -> None:
-    plan, y, window = job.source.plan, job.y, job.epilogue.window
-    width, line, channel = panel_width(plan, panel), plan.side * PANEL, job.first_output + panel * PANEL
+    plan = job.source.plan
+    y = job.y
+    window = job.epilogue.window
+    width = panel_width(plan, panel)
+    line = plan.side * PANEL
+    channel = job.first_output + panel * PANEL
     source = positions(plan, products, plan.product_step, LANES)
     transform_output(plan.scheme, source, Grid(staging, line, PANEL, LANES), width // LANES)
     image, top, left = locate(plan, tile)
-    top, left, side = top // window, left // window, plan.side // window
+    top = top // window
+    left = left // window
+    side = plan.side // window
     for row in range(min(side, y.height - top)):
         for column in range(min(side, y.width - left)):
-            z, target = staging + (row * line + column * PANEL) * window, pixel(y, image, top + row, left + column)
+            z = staging + (row * line + column * PANEL) * window
+            target = pixel(y, image, top + row, left + column)
             epilogue_pixel(job.epilogue, channel, width, z, line, PANEL, target + channel)
 
 
 @kernel(ConvolveJob)
 def convolve(jobs: Any, task: int, scratch: Floats) -> None:
     job = jobs[0]
-    plan, layer = job.source.plan, job.layer
+    plan = job.source.plan
+    layer = job.layer
     products = Grid(scratch + plan.staging, PANEL, 1, plan.product_step)
     own = products.start + plan.points**2 * plan.product_step
     _, blocks, panels = share(plan, task)
     for block in blocks:
-        patches, tiles = patches_of(job.source, block, own, scratch), tiles_in(plan, block)
+        patches = patches_of(job.source, block, own, scratch)
+        tiles = tiles_in(plan, block)
         for panel in panels:
             start = layer.filters + panel * plan.points**2 * plan.filter_step if job.filters_ready else own
             for first in range(0, plan.inputs, plan.span):
@@ -89,10 +98,8 @@ def convolve(jobs: Any, task: int, scratch: Floats) -> None:
                     transform_panel(layer, panel, first, own, scratch)
                 depth = min(plan.span, plan.depth - first)
                 product = Product(plan.points**2, tiles, depth, panel_width(plan, panel), plan.terms, plan.quantised)
-                left, filters = (
-                    Grid(patches + first, plan.patch_row, 1, plan.patch_step),
-                    Grid(start, PANEL, 1, plan.filter_step),
-                )
+                left = Grid(patches + first, plan.patch_row, 1, plan.patch_step)
+                filters = Grid(start, PANEL, 1, plan.filter_step)
                 prefetches = (
                     next_block(plan, product, job.source.x, block, panel),
                     next_block(plan, product, job.y, block, panel),
@@ -131,7 +138,8 @@ def correlate(jobs: Any, task: int, scratch: Floats) -> None:
     own = gradients.start + plan.points**2 * plan.product_step
     part, blocks, panels = share(plan, task)
     for block in blocks:
-        patches, tiles = patches_of(job.source, block, own, scratch), tiles_in(plan, block)
+        patches = patches_of(job.source, block, own, scratch)
+        tiles = tiles_in(plan, block)
         for panel in panels:
             width = panel_width(plan, panel)
             for index in range(tiles):
@@ -141,7 +149,8 @@ def correlate(jobs: Any, task: int, scratch: Floats) -> None:
             for position in range(plan.points**2 if plan.quantised else 0):
                 quantise_tiles(gradients.start + position * plan.product_step, PANEL, width, tiles)
             start = own if plan.by_filters else job.result.sums + (part * len(panels) + panel) * panel_size
-            left, sums = Grid(patches, 1, plan.patch_row, plan.patch_step), Grid(start, PANEL, 1, plan.filter_step)
+            left = Grid(patches, 1, plan.patch_row, plan.patch_step)
+            sums = Grid(start, PANEL, 1, plan.filter_step)
             depth = -(-tiles // 2) if plan.quantised else tiles
             product = Product(plan.points**2, plan.inputs, depth, width, plan.terms, plan.quantised)
             prefetches = (

@@ -27,35 +27,31 @@ class Graphed:
     So `work` must queue the same kernels each time, and never wait for the card. Its output lasts until the next call.
     """
 
-    def __init__(self, work: Callable[..., Tensor], while_recording: Callable[[], AbstractContextManager]) -> None:
-        self.work = work
+    def __init__(self, while_recording: Callable[[], AbstractContextManager]) -> None:
         self.while_recording = while_recording
-        self.forget()
-
-    def forget(self) -> None:
         self._recordings: dict[Hashable, _Recording | None] = {}
         self._pool = torch.cuda.graph_pool_handle()
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
+    def __call__(self, work: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         shapes = tuple(tensor.shape for tensor in inputs)
         with torch.cuda.device_of(inputs[0]):
             if shapes not in self._recordings:  # kernels are compiled and chosen now, which cannot be recorded
                 self._recordings[shapes] = None
                 with off_the_clock():
-                    return self.work(*inputs)
-            recording = self._recordings[shapes] = self._recordings[shapes] or self._record(inputs)
+                    return work(*inputs)
+            recording = self._recordings[shapes] = self._recordings[shapes] or self._record(work, inputs)
             for own, given in zip(recording.inputs, inputs, strict=True):
                 own.copy_(given)
             recording.graph.replay()
         return recording.output
 
-    def _record(self, inputs: Iterable[Tensor]) -> _Recording:
+    def _record(self, work: Callable[..., Tensor], inputs: Iterable[Tensor]) -> _Recording:
         graph = torch.cuda.CUDAGraph()
         copies = [torch.empty_like(tensor) for tensor in inputs]
         stream = _streams(copies[0].device)[0]
         # Another thread may be loading the next batch meanwhile.
         with self.while_recording(), torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
-            return _Recording(graph, copies, self.work(*copies))
+            return _Recording(graph, copies, work(*copies))
 
 
 @cache

@@ -1,18 +1,67 @@
-"""Each recipe's starting weights."""
+"""A run's first weights: drawn as its recipe says, or copied from a trained model."""
 
 import math
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from plainnet.nets.builder import Network
+from plainnet.data.preprocessing import from_rgb
+from plainnet.model import Model
+from plainnet.nets.network import Network, build
+from plainnet.nets.options import vary
+from plainnet.training.setup import Setup
 from plainnet.training.symmetry import Twins
 
-SAMPLE_PIXELS = 5000 * 32 * 32
-"""How much of the training set an initialisation looks at."""
+_SAMPLE_PIXELS = 5000 * 32 * 32  # of the training set, for an initialisation to look at
 _VARIANCE_FLOOR = 5e-4  # keeps directions with almost no signal from being blown up
 _FEWEST_CLASSES_FOR_GLOROT = 100  # the fewer the classes, the more sharply the loss curves in the last layer
 _SCALE_BEFORE_LRN = 64.0  # its constants are made for pixels in 0..255; at unit variance it would do nothing
+
+
+def first_network(setup: Setup, images: Sequence[np.ndarray]) -> Network:
+    """`images` are the training images."""
+    config = setup.settings.config
+    recipe = setup.settings.recipe
+    preprocessing = setup.settings.preprocessing
+    layers = setup.layers()
+    torch.manual_seed(config.seed)
+    if setup.start is not None and layers[:-1] == setup.start.net.describe()[:-1]:
+        with torch.device("meta"):  # drawing VGG16's weights only to replace them is slow
+            net = Network(layers, str(config.arch), config.network_options())
+        net.to_empty(device="cpu")
+    else:
+        net = build(str(config.arch), len(setup.dataset.classes), **config.network_options().given())
+        sample = torch.randperm(len(images))[: max(2, _SAMPLE_PIXELS // preprocessing.size**2)].tolist()
+        inputs = from_rgb(preprocessing.normalise(preprocessing.pixels(images[row] for row in sample)), net)
+        initialise(net, recipe.initialisation, inputs, recipe.symmetric)
+    if setup.start is not None:
+        transfer(setup.start, net, setup.dataset.classes, recipe.copied_convs)
+    return net
+
+
+@torch.no_grad()
+def transfer(source: Model, net: Network, classes: Sequence[str], copied_convs: int | None) -> None:
+    """Copy layers by name. A deeper network's new layers begin as the identity, so that it starts as good.
+
+    VGG's section 3.1 instead copies only the first few convolutions, `copied_convs`, and the dense layers.
+    """
+    convs = list(source.net.layers(nn.Conv2d))
+    new = [conv for name, conv in net.layers(nn.Conv2d).items() if name not in convs]
+    skipped = convs[copied_convs:] if copied_convs and new else []
+    for name, layer in list(source.net.layers(nn.Module).items())[:-1]:
+        if layer.state_dict() and name.replace("bn", "conv") not in skipped:
+            net.layer(name).load_state_dict(layer.state_dict())
+    for conv in [] if copied_convs else new:
+        nn.init.dirac_(conv.weight, conv.groups)
+        conv.get_parameter("bias").zero_()
+    known = next((names for names in (source.classes, source.wnids or []) if sorted(names) == sorted(classes)), None)
+    for name, parameter in net.head().named_parameters():
+        if known and (trained := getattr(source.net.head(), name)) is not None:
+            parameter.copy_(trained[[known.index(each) for each in classes]])
+        else:
+            parameter.zero_()  # random logits would send large gradients through the trained layers
 
 
 @torch.no_grad()
@@ -28,7 +77,7 @@ def initialise(net: Network, method: str, images: Tensor, symmetric: bool = Fals
 
 def output_scale(net: Network, name: str) -> float:
     """The standard deviation that the `unit_variance` initialisation gives a layer's output."""
-    architecture = net.architecture
+    architecture = vary(net.architecture, net.options)
     feeds_lrn = any(conv.name == name and conv.lrn for conv in architecture.convs)
     return _SCALE_BEFORE_LRN if feeds_lrn and architecture.activation == "relu" and not architecture.batch_norm else 1.0
 
@@ -64,9 +113,9 @@ def _for_batch_norm(net: Network, images: Tensor, symmetric: bool) -> None:
 def _with_unit_variance(net: Network, images: Tensor) -> None:
     """Scale and centre each layer on real images, in order (after Mishkin and Matas, 2016)."""
     _whiten_and_pass_through(net, images)
-    x, weighted = images[: max(8, len(images) // 20)], net.weighted_layers()
-    for name in net.layer_paths:
-        layer = net.layer(name)
+    x = images[: max(8, len(images) // 20)]
+    weighted = net.weighted_layers()
+    for name, layer in net.layers(nn.Module).items():
         x = x if isinstance(layer, nn.Dropout) else layer(x.flatten(1) if isinstance(layer, nn.Linear) else x)
         if name in weighted:
             mean = x.mean([axis for axis in range(x.ndim) if axis != 1], keepdim=True)
@@ -92,10 +141,12 @@ def _whiten_and_pass_through(net: Network, images: Tensor, symmetric: bool = Fal
 def _whiten(conv: nn.Conv2d, norm: nn.BatchNorm2d | None, images: Tensor, symmetric: bool) -> None:
     """Filters become plus and minus the principal components of the patches, so that ReLU loses nothing."""
     size = conv.weight[0].numel()
-    moments, count = torch.zeros(size, size, dtype=torch.float64), 0
+    moments = torch.zeros(size, size, dtype=torch.float64)
+    count = 0
     for chunk in images.split(max(1, len(images) // 20)):
         patches = nn.functional.unfold(chunk, conv.kernel_size).transpose(1, 2).reshape(-1, size).double()
-        moments, count = moments + patches.T @ patches, count + len(patches)
+        moments = moments + patches.T @ patches
+        count = count + len(patches)
     mirror = torch.arange(size).view(conv.weight.shape[1:]).flip(-1).flatten()
     if symmetric:
         moments = (moments + moments[mirror][:, mirror]) / 2
@@ -104,7 +155,8 @@ def _whiten(conv: nn.Conv2d, norm: nn.BatchNorm2d | None, images: Tensor, symmet
         components = (components + components[mirror] * (components * components[mirror]).sum(0).sign()) / 2
     # Grey images have empty components. Those filters stay random: a silent channel makes gradients explode.
     has_signal = variances > _VARIANCE_FLOOR / 10
-    variances, components = variances[has_signal].flip(0), components[:, has_signal].flip(1)
+    variances = variances[has_signal].flip(0)
+    components = components[:, has_signal].flip(1)
     filters = (components / (variances + _VARIANCE_FLOOR).sqrt()).T.reshape(-1, *conv.weight.shape[1:])
     conv.weight[: 2 * len(filters)] = torch.stack([filters, -filters], 1).flatten(0, 1)
     if norm is not None:  # which would undo the floor by giving every filter unit variance

@@ -1,0 +1,106 @@
+"""All that a model file holds besides its tensors, and how a network is made from the two."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from plainnet.data.preprocessing import Preprocessing
+from plainnet.data.splits import Split, unpack_digests
+from plainnet.errors import PlainnetError, check_choice
+from plainnet.nets.layers import Layer, check_layers, input_channels
+from plainnet.nets.network import Network
+from plainnet.nets.options import Options, vary
+from plainnet.tasks import TASKS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """What a model remembers of its training, so that it is never scored on its own training images unawares."""
+
+    epochs_done: int
+    epochs_planned: int
+    split: Split
+    inherited: str = ""
+    """The packed digests of the images that the starting weights had trained on."""
+    curves: dict[str, list[float | None]] = field(default_factory=dict)
+    """The loss and the metric after each epoch, by their names in the run's history."""
+
+    def __post_init__(self) -> None:
+        self.trained_on()
+
+    def trained_on(self) -> np.ndarray:
+        return np.concatenate([unpack_digests(self.split.train), unpack_digests(self.inherited)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    architecture: str
+    options: Options
+    """With the architecture, where the layers came from before any edit."""
+    layers: list[Layer]
+    task: str = "classes"
+    classes: list[str]
+    wnids: list[str] | None = None
+    preprocessing: Preprocessing
+    provenance: Provenance | None = None
+
+    def __post_init__(self) -> None:
+        vary(self.architecture, self.options)
+        check_choice("task", self.task, TASKS)
+        check_layers(self.layers, self.preprocessing.size)
+        check_names(self.layers[-1].arguments["out_features"], self.classes, self.wnids)
+
+    def empty_network(self) -> Network:
+        """On the meta device."""
+        try:
+            with torch.device("meta"):
+                net = Network(self.layers, self.architecture, self.options)
+            if net.describe() == self.layers:
+                return net.eval()
+        except (KeyError, ValueError, AttributeError, RuntimeError):
+            pass
+        raise PlainnetError("The layers in the model's description do not make a network. Use another copy.")
+
+
+def check_names(outputs: int, classes: list[str], wnids: list[str] | None) -> None:
+    if outputs != len(classes):
+        raise PlainnetError(f"The network has {outputs} outputs, but {len(classes)} class names. Set model.classes.")
+    if wnids is not None and len(wnids) != len(classes):
+        raise PlainnetError(f"The model has {len(classes)} classes, but {len(wnids)} wnids. Set model.wnids to None.")
+
+
+def plain_copy(net: Network, description: Description) -> Network:
+    """The network that a file would hold, on the same tensors. Pruning masks and parametrisations are folded in."""
+    plain = description.empty_network()
+    has_own_code = type(net).forward is not Network.forward or any(map(_has_own_code, net.modules()))
+    if has_own_code:  # first, because a pruned layer works out its weight only when it runs
+        side = description.preprocessing.size
+        shape = 2, input_channels(description.layers), side, side
+        probe = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(next(net.parameters()))
+        expected = net(probe)
+    try:
+        plain.load_state_dict({key: _tensor_at(net, key) for key in plain.state_dict()}, assign=True)
+    except RuntimeError as error:
+        raise PlainnetError(
+            f"A layer's tensors do not fit each other: {str(error).splitlines()[-1].strip()}"
+        ) from error
+    if has_own_code and not _agree(plain(probe), expected):
+        raise PlainnetError("A hook or a replaced forward changes the network's output, and no file can hold code.")
+    return plain
+
+
+def _has_own_code(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def _tensor_at(net: Network, key: str) -> Tensor:
+    path, _, name = key.rpartition(".")
+    return getattr(net.get_submodule(path), name).detach()
+
+
+def _agree(found: Tensor, expected: object) -> bool:
+    if not isinstance(expected, Tensor) or found.shape != expected.shape:
+        return False
+    return bool((found - expected).norm() <= 1e-4 * found.norm())

@@ -1,0 +1,215 @@
+"""From what the user asked for to a run that is ready to begin: its split, network, recipe and preprocessing."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.metadata import version
+
+import numpy as np
+import torch
+from torch import nn
+
+from plainnet.data.dataset import UNSPLIT, Dataset
+from plainnet.data.images import DECODING
+from plainnet.data.known import RUN_MARKER, are_wnids
+from plainnet.data.preprocessing import Preprocessing, choose_fit
+from plainnet.data.splits import Split, fewer, make_splits
+from plainnet.data.store import Decoder, keep
+from plainnet.errors import PlainnetError, check_choice
+from plainnet.files import user_path
+from plainnet.model import Model, load
+from plainnet.model.file import first_mismatch
+from plainnet.model.loading import ModelSource, load_public, own_model_file
+from plainnet.nets.architectures import LARGEST_SMALL_INPUT, WITH_PUBLIC_WEIGHTS, find_architecture
+from plainnet.nets.layers import Layer, unroll
+from plainnet.nets.network import Network
+from plainnet.nets.options import vary
+from plainnet.nets.summary import summarise
+from plainnet.tasks import TASKS
+from plainnet.terminal import silenced, warn
+from plainnet.training.config import Config
+from plainnet.training.recipes import Recipe, recipe_for
+
+_FEWEST_IMAGES_FOR_VGG16 = 10_000
+_ACTIVATION_BYTES_PER_PASS = 3 << 30
+_SHARE_OF_A_CARD = 0.6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Everything that decides a run's result, as settings.json holds it."""
+
+    data: str
+    """A known name or an absolute path."""
+    data_fingerprint: str
+    config: Config
+    """With its network, device, threads and images per pass filled in."""
+    recipe: Recipe
+    preprocessing: Preprocessing
+    versions: dict[str, str]
+    scores_test: bool = True
+    """False for the runs of a comparison, which are chosen among and so report on validation images."""
+
+    def __post_init__(self) -> None:
+        check_choice("task", self.config.task, TASKS)
+        vary(str(self.config.arch), self.config)
+        self.recipe.augmentation.check(self.preprocessing.size)
+        if not self.config.images_per_pass:
+            raise PlainnetError("images_per_pass is missing")
+
+
+@dataclass(frozen=True)
+class Setup:
+    settings: Settings
+    dataset: Dataset
+    splits: dict[str, np.ndarray]
+    """The rows of the data set in each."""
+    start: Model | None
+    """The starting weights."""
+
+    def layers(self) -> list[Layer]:
+        return _layers(self.settings.config, len(self.dataset.classes), self.start)
+
+    def load_images(self, source: str) -> dict[str, Sequence[np.ndarray]]:
+        """The training images at the largest scale that is used, and the validation images as they are seen."""
+        dataset = self.dataset
+        preprocessing = self.settings.preprocessing
+        scale = self.settings.recipe.augmentation.stored_scale(preprocessing)
+        method = ascii((self.settings.data, preprocessing.fit, preprocessing.levels, DECODING))
+        size = preprocessing.rescaled_bytes(dataset.sizes, scale)
+        whole = Decoder(partial(preprocessing.rescale, scale=scale), f"{method} at {scale}", size, source)
+        viewed = Decoder(preprocessing.view, f"{method}: {preprocessing.describe()}", 3 * preprocessing.size**2, source)
+        rows = self.splits["train"]
+        pool = np.union1d(rows, dataset.splits.get("train", dataset.splits.get(UNSPLIT, rows)))
+        held = self.splits.get("validation", rows[:0])
+        return {"train": keep(dataset, rows, pool, whole), "validation": keep(dataset, held, np.sort(held), viewed)}
+
+
+def starting_point(config: Config) -> tuple[Model | None, Split | None]:
+    """The weights and the split that `config` names. This and its network are checked before any image is read."""
+    check_choice("task", config.task, TASKS)
+    if config.arch is not None:
+        unroll(vary(config.arch, config), 1)
+    start = load_weights(config.weights)
+    if config.split is None:
+        return start, None
+    with silenced(True):
+        provenance = load(config.split).provenance if own_model_file(config.split) else None
+    if provenance is None:
+        raise PlainnetError(f"--split takes a run or a model that plainnet trained, and '{config.split}' is not one.")
+    return start, provenance.split
+
+
+def load_weights(name: ModelSource | None) -> Model | None:
+    return None if name is None else load_public(str(name)) if name in WITH_PUBLIC_WEIGHTS else load(name)
+
+
+def lasting_name(weights: ModelSource | None) -> str | None:
+    """One that `resume` can follow from any folder."""
+    if weights is None:
+        return None
+    path = user_path(weights)
+    return str(path.resolve()) if own_model_file(weights) or (path / RUN_MARKER).exists() else os.fspath(weights)
+
+
+def set_up(config: Config, data: str, dataset: Dataset, start: Model | None, split: Split | None) -> Setup:
+    """The mean and deviation of the training images are left to be measured."""
+    if start is None and (public := _default_weights(config, dataset)):
+        start = load_public(public)
+        config = replace(config, weights=public)
+    if config.weights in WITH_PUBLIC_WEIGHTS and are_wnids(dataset.classes):
+        warn("The public weights trained on ImageNet. Imagenette's validation photos are among those they saw.")
+    splits = make_splits(dataset, config.seed, config.validation, start.trained_on() if start else None, split)
+    if config.train_images is not None:
+        splits["train"] = fewer(dataset, splits["train"], config.train_images, config.seed)
+    sizes = dataset.sizes[splits["train"]]
+
+    config = _with_network(config, sizes, start)
+    table = vary(str(config.arch), config)
+    layers = _layers(config, len(dataset.classes), start)
+    preprocessing = replace(_preprocessing(config, table.size, sizes, start), levels=dataset.levels())
+    if start is not None:
+        preprocessing = replace(preprocessing, mean=start.preprocessing.mean, std=start.preprocessing.std)
+    recipe = recipe_for(config, table, layers, dataset, splits["train"], start)
+    if config.scale is not None or preprocessing.fit != "crop":  # outside photos, size itself may be the evidence
+        recipe = replace(recipe, augmentation=replace(recipe.augmentation, zoom=1.0))
+    if config.shift is not None and preprocessing.fit == "crop":
+        raise PlainnetError("--shift is for whole images, and these are cropped at random. Leave it out, or use --fit.")
+
+    room: float = _ACTIVATION_BYTES_PER_PASS
+    if config.device.startswith("cuda"):
+        room = _SHARE_OF_A_CARD * torch.cuda.get_device_properties(config.device).total_memory
+    images_per_pass = config.images_per_pass or math.ceil(room / summarise(layers, table.size).activation_bytes)
+    settings = Settings(
+        data=data,
+        data_fingerprint=dataset.fingerprint(),
+        config=replace(config, images_per_pass=images_per_pass),
+        recipe=recipe,
+        preprocessing=preprocessing,
+        versions={package: version(package) for package in ("plainnet", "torch", "numba", "numpy")},
+    )
+    return Setup(settings, dataset, splits, start)
+
+
+def _usual_side(sizes: np.ndarray) -> float:
+    return float(np.median(sizes.max(1)))
+
+
+def _default_weights(config: Config, dataset: Dataset) -> str | None:
+    if config.head_only or config.train_from:
+        if config.arch not in (None, *WITH_PUBLIC_WEIGHTS):
+            raise PlainnetError(f"{config.arch} has no public weights to keep frozen. Give some with --weights.")
+        return config.arch or "vgg16"
+    is_own_network = config.arch is not None or not config.network_options().given().keys() <= {"size", "dropout"}
+    is_large = min(config.size or math.inf, _usual_side(dataset.sizes)) > LARGEST_SMALL_INPUT
+    # The public weights have trained on ImageNet's photos, so no score on those would be honest.
+    return "vgg16" if is_large and not is_own_network and not are_wnids(dataset.classes) else None
+
+
+def _with_network(config: Config, sizes: np.ndarray, start: Model | None) -> Config:
+    if start is not None:
+        changes = config.network_options().given()
+        config = replace(config, arch=config.arch or start.architecture, **start.options.given() | changes)
+        if not start.is_edited():
+            _check_weights_fit(start, _layers(config, len(start.classes), start), str(config.arch))
+    elif config.arch is None:
+        arch = "vgg16_cifar" if len(sizes) >= _FEWEST_IMAGES_FOR_VGG16 else "vgg11_cifar"
+        would_lose_detail = _usual_side(sizes) > 1.25 * find_architecture(arch).size
+        config = replace(config, arch=arch, size=config.size or (LARGEST_SMALL_INPUT if would_lose_detail else None))
+    return config
+
+
+def _check_weights_fit(start: Model, layers: list[Layer], arch: str) -> None:
+    """Every layer that has weights must have a namesake of the same shape."""
+    with torch.device("meta"):
+        namesakes = Network(layers, arch, start.options).layers(nn.Module)
+    for name, layer in start.net.layers(nn.Module).items():
+        if problem := first_mismatch(layer.state_dict(), namesakes.get(name, nn.Identity()).state_dict()):
+            problem = problem if name in namesakes else "it is missing"
+            raise PlainnetError(f"The weights are for {start.architecture} and do not fit {arch} at {name}: {problem}.")
+
+
+def _layers(config: Config, classes: int, start: Model | None) -> list[Layer]:
+    if start is None:
+        return unroll(vary(str(config.arch), config), classes)
+    *layers, head = start.layers_with(str(config.arch), config.network_options(), classes)
+    return [*layers, replace(head, arguments=head.arguments | {"bias": True})]
+
+
+def _preprocessing(config: Config, size: int, sizes: np.ndarray, start: Model | None) -> Preprocessing:
+    if config.scale is not None:
+        scales = [config.scale] if isinstance(config.scale, int) else config.scale
+        if len(scales) not in (1, 2):
+            raise PlainnetError(f"scale must be one short side, or the two ends of a range, not {config.scale}.")
+        return Preprocessing(size=size, scales=(scales[0], scales[-1]))
+    as_in_the_paper = config.recipe == "paper" and size > LARGEST_SMALL_INPUT
+    may_crop = start is not None and start.preprocessing.fit == "crop"
+    fit = config.fit or ("crop" if as_in_the_paper else choose_fit(sizes, may_crop))
+    if fit != "crop":
+        return Preprocessing(size=size, pad=fit == "pad")
+    if start is not None and may_crop and start.preprocessing.size == size:
+        return Preprocessing(size=size, scales=start.preprocessing.scales)
+    scale = round(256 * size / max(224, find_architecture(str(config.arch)).size))
+    return Preprocessing(size=size, scales=(scale, scale))
