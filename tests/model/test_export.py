@@ -51,11 +51,12 @@ def test_adaptive_pools_work_at_any_size(name):
 
 
 def test_a_graph_that_disagrees_is_not_kept(monkeypatch):
-    model = small("alexnet_cifar")
-    monkeypatch.setattr(nn.LocalResponseNorm, "forward", lambda layer, x: x)
+    model = small("vgg11_cifar")
+    plainnet.export(model, "net.onnx")
     earlier = Path("net.onnx").read_bytes()
     model.net.classifier.bias.data += 1
-    model.net.classifier.register_forward_hook(lambda layer, arguments, logits: logits * 1.1)
+    monkeypatch.setattr(nn.ReLU, "forward", lambda layer, x: 1.1 * x.relu())
+    model.net.classifier.weight.data *= 100
     with pytest.raises(plainnet.PlainnetError, match="not kept"):
         plainnet.export(model, "net.onnx")
     assert [file.read_bytes() for file in Path().iterdir()] == [earlier]
