@@ -31,6 +31,12 @@ def test_one_image_is_predicted_without_loading_the_kernels(trained, photos):
     assert "numba" not in shown.stderr and found == pytest.approx(expected, abs=1e-5)
 
 
+def test_a_command_ends_with_its_own_words(photos):
+    arguments = ["-m", "plainnet", "train", photos, "--epochs", "1", "--width", "0.125", "--out", "run"]
+    said = subprocess.run([sys.executable, *arguments], capture_output=True, text=True).stderr
+    assert said.endswith("The model and its report are in run\n")
+
+
 def test_json_is_alone_on_stdout_and_progress_is_plain(command, photos):
     code, out, err = command("train", photos, "--epochs", 2, "--out", "run", "--json")
     result = json.loads(out)

@@ -34,8 +34,13 @@ def main() -> None:
 def _run_alone() -> None:
     # Searching all of PyTorch's objects for garbage, while it loads and again at exit, is a third of a short command.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     app(_arguments(), prog_name="plainnet")
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # which would list its uncollected objects as leaks
+        gc.freeze()
 
 
 def _arguments() -> list[str]:
