@@ -24,6 +24,7 @@ from whole_process import timed_training
 
 import plainnet
 from plainnet.data.preprocessing import Preprocessing
+from plainnet.data.reading import Reading
 from plainnet.data.sources import read_dataset
 from plainnet.model.checkpoints import read_pytorch_file
 from plainnet.nets.architectures import find_architecture
@@ -114,8 +115,10 @@ def pytorch_steps(net: Callable, parameters: Iterable, batches: Iterable, layout
 
 
 def make_trainer(data: Path, **options: object) -> Trainer:
-    setup = set_up(resolved(Config(**options), explain=False), str(data), read_dataset(str(data)), None, None)
-    images = setup.load_images(str(data))
+    setup = set_up(
+        resolved(Config(**options), explain=False), read_dataset(str(data), Reading(group="none")), None, None
+    )
+    images = setup.load_images()
     preprocessing = setup.settings.preprocessing.fitted_to([images["train"][0]])
     setup = replace(setup, settings=replace(setup.settings, preprocessing=preprocessing))
     return Trainer(setup, images, RunFolder(data / "never written"), Interruptions())

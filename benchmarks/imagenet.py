@@ -52,7 +52,7 @@ def main() -> None:
         epoch = run.read_history()[0].seconds
         settings = run.read_settings()
         splits = run.read_splits().checked(len(dataset.images), run.splits_file)
-        pixels = Setup(settings, dataset, splits, None).load_images(settings.data)["train"]
+        pixels = Setup(settings, dataset, splits, None).load_images()["train"]
     print(f"Training: {seconds:.0f} s, of which the epoch took {epoch:.0f} s. Peak memory: {peak:,.0f} MB")
     written = [file.stat().st_mtime for file in cache.glob("stores/*/*") if not file.suffix]
     rate = len(pixels) * (1 - 1 / len(written)) / (max(written) - min(written))

@@ -16,8 +16,12 @@ import tempfile
 import traceback
 from pathlib import Path
 
+import imagecodecs
 import imagenet_samples
+import numpy as np
+import openpyxl
 import samples
+import tifffile
 import torch
 from samples import read_data
 
@@ -76,6 +80,29 @@ def use_model(path):
     plainnet.load(path).predict(samples.make_images(1)[0])
 
 
+def write_other_tables(root, files):
+    rows = [[file.relative_to(root).as_posix(), file.parent.name] for file in files]
+    (root / "list.txt").write_text("".join(f"{path} {label}\n" for path, label in rows))
+    (root / "lines.jsonl").write_text(
+        "".join(json.dumps({"file": path, "tags": [label]}) + "\n" for path, label in rows)
+    )
+    book = openpyxl.Workbook()
+    for row in (["path", "label"], *rows):
+        book.active.append(row)
+    book.save(root / "book.xlsx")
+    return [root / name for name in ("list.txt", "lines.jsonl", "book.xlsx")]
+
+
+def write_scientific_images(root, image):
+    deep = image.astype(np.uint16)
+    tifffile.imwrite(root / "bands.tif", deep.transpose(2, 0, 1), imagej=True, metadata={"axes": "CYX"})
+    (root / "a.jp2").write_bytes(imagecodecs.jpeg2k_encode(image))
+    (root / "a.jxl").write_bytes(imagecodecs.jpegxl_encode(image))
+    samples.write_dicom(root / "plain.dcm", deep[..., 0].copy(), WindowCenter=100, WindowWidth=200)
+    samples.write_dicom(root / "packed.dcm", deep[..., 0].copy(), compress=imagecodecs.ljpeg_encode)
+    return [root / name for name in ("bands.tif", "a.jp2", "a.jxl", "plain.dcm", "packed.dcm")]
+
+
 def valid_files(root):
     """Each with how to read it and how to damage it."""
     parts = samples.make_images(6), samples.make_images(3, seed=1)
@@ -86,6 +113,9 @@ def valid_files(root):
     data += [folders, *(Path(shutil.make_archive(root / "packed", kind, folders)) for kind in ("zip", "tar", "gztar"))]
     rows = [f"{file},{file.parent.name},train,{file.stem}\n" for file in sorted(folders.glob("*/*"))]
     (root / "table.csv").write_text("path,label,split,group\n" + "".join(rows))
+    data += write_other_tables(root, sorted(folders.glob("*/*")))
+    np.savez(root / "arrays.npz", train_images=parts[0][0], train_labels=parts[0][1])
+    data.append(root / "arrays.npz")
     for write in imagenet_samples.LABEL_WRITERS:
         imagenet_samples.write_photos(place := root / write.__name__)
         write(place)
@@ -95,6 +125,7 @@ def valid_files(root):
     torch.save(samples.hollow_state("vgg11_cifar"), legacy := root / "legacy.pth", _use_new_zipfile_serialization=False)
     return [
         (legacy, plainnet.load, damage_bytes),
+        *((path, plainnet.read_image, damage_bytes) for path in write_scientific_images(root, parts[0][0][0])),
         *((path, read_data, damage_bytes) for path in (*data, root / "table.csv")),
         *((model, use_model, damage) for damage in (damage_bytes, damage_metadata, damage_metadata)),
         *((checkpoint, plainnet.load, damage) for damage in (damage_bytes, damage_tensors)),

@@ -7,6 +7,7 @@ import os
 import pickle
 import struct
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +19,20 @@ from PIL import Image
 
 import plainnet
 from plainnet.data.preprocessing import Preprocessing
+from plainnet.data.reading import Reading
 from plainnet.data.sources import locate, read_dataset
 from plainnet.nets.options import vary
 
 COLOURS = ("red", "green", "blue")
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
+CAN_EXPORT = find_spec("onnxruntime") is not None
 needs_real_data = pytest.mark.skipif(not REAL_DATA.exists(), reason="the real data sets are not beside the checkout")
+
+
+def skip_unless_it_can_export(name):
+    if "onnx" in name or "export" in name:
+        pytest.importorskip("onnxruntime", reason="ONNX Runtime is not installed")
 
 
 def make_images(count, seed=0, side=32):
@@ -101,8 +109,8 @@ def untrained_model(name, classes=COLOURS, **options):
     return plainnet.Model(net=net, classes=list(classes), preprocessing=preprocessing)
 
 
-def read_data(source):
-    return read_dataset(locate(source))
+def read_data(source, **options):
+    return read_dataset(locate(source), Reading(**options).reading())
 
 
 def lpips_parts(net, folder):
@@ -130,3 +138,16 @@ def link(path, target):
 def snapshot(folder):
     """Every file and folder below `folder`, with its content."""
     return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
+def write_dicom(path, pixels, shade="MONOCHROME2", compress=None, **elements):
+    pydicom = pytest.importorskip("pydicom", reason="pydicom is not installed")
+    record = pydicom.Dataset()
+    record.update({"SOPClassUID": pydicom.uid.CTImageStorage, **elements})
+    record.set_pixel_data(pixels, shade, 16)
+    if compress:
+        record.PixelData = pydicom.encaps.encapsulate([bytes(compress(pixels))])
+        record.file_meta.TransferSyntaxUID = pydicom.uid.JPEGLosslessSV1
+    path.parent.mkdir(parents=True, exist_ok=True)
+    record.save_as(path, enforce_file_format=True)
+    return path

@@ -13,7 +13,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
-from samples import lpips_parts, make_images, read_data, snapshot, untrained_model, write_idx
+from samples import lpips_parts, make_images, read_data, skip_unless_it_can_export, snapshot, untrained_model, write_idx
 
 import plainnet
 from plainnet import PlainnetError
@@ -38,6 +38,7 @@ def calls(trained, photos, tmp_path_factory):
         plainnet.evaluate: {"model": trained, "data": photos},
         plainnet.explain: {"model": trained, "image": photo},
         plainnet.export: {"model": trained, "path": "net.onnx"},
+        plainnet.inspect: {"data": photos},
         plainnet.load: {"source": trained.run},
         plainnet.read_image: {"source": photo},
         plainnet.resume: {"run": trained.run},
@@ -121,14 +122,14 @@ def write_torchscript(path):
 OTHER_DATA = {
     "data.7z": (lambda path: path.write_bytes(b"7z\xbc\xaf\x27\x1c" + bytes(range(250)) * 9), "not a zip or tar"),
     "rar.zip": (lambda path: path.write_bytes(b"Rar!\x1a\x07\x01\0" + bytes(range(250)) * 9), "not a zip or tar"),
-    "data.npz": (lambda path: np.savez(path, images=np.zeros(3)), "not a zip or tar"),
-    "labels.json": (lambda path: path.write_text('{"a.png": "cat"}'), "not a zip or tar"),
+    "data.npz": (lambda path: np.savez(path, images=np.zeros(3)), "needs images and labels"),
+    "labels.json": (lambda path: path.write_text('{"a.png": "cat"}'), "No column"),
     "labels.csv.gz": (lambda path: path.write_bytes(gzip.compress(b"path,label\n" * 99)), "not a zip or tar"),
     "locked.zip": (lambda path: write_zip(path, flag_bits=1), "needs a password"),
     "deflate64.zip": (lambda path: write_zip(path, compress_type=9), "compressed in a way"),
-    "text.parquet": (lambda path: write_table(path, text=["a"], label=[1]), "needs the columns"),
-    "paths.parquet": (lambda path: write_table(path, image=["a.png"], label=[1]), "image holds string"),
-    "ages.parquet": (lambda path: write_table(path, image=[{"bytes": b"a"}], label=[1.5]), "lacks a label"),
+    "text.parquet": (lambda path: write_table(path, text=["a"], label=[1]), "No column"),
+    "paths.parquet": (lambda path: write_table(path, image=["a.png"], label=[1]), "No column"),
+    "ages.parquet": (lambda path: write_table(path, image=[{"bytes": b"a"}], label=[1.5]), "not an image"),
     "floats": (write_float_idx, "not an IDX array of bytes"),
 }
 OTHER_MODELS = {
@@ -143,6 +144,7 @@ OTHER_MODELS = {
 
 @pytest.mark.parametrize("name", OTHER_DATA | OTHER_MODELS)
 def test_a_whole_file_of_another_kind_is_not_called_damaged(name):
+    skip_unless_it_can_export(name)
     write, cause = (OTHER_DATA | OTHER_MODELS)[name]
     write(Path(name))
     with pytest.raises(PlainnetError, match=cause) as refusal:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from samples import make_images, untrained_model, write_folders
+from samples import make_images, skip_unless_it_can_export, untrained_model, write_folders
 
 from plainnet.cli import app
 
@@ -15,6 +15,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_and_links_lead_somewhere(page):
+    skip_unless_it_can_export(page.name)
     text = page.read_text(encoding="utf-8")
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, {})
@@ -25,11 +26,12 @@ def test_examples_run_and_links_lead_somewhere(page):
         assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
-@pytest.mark.parametrize("pages", ["../README export", "cifar", "own-images", "features"])
+@pytest.mark.parametrize("pages", ["../README export", "cifar", "own-images", "features", "data splits"])
 def test_the_tutorials_commands_run(pages):
     """On small stand-ins. A folder or file of the user's comes before a public name."""
+    skip_unless_it_can_export(pages)
     images, labels = make_images(30)
-    for folder in ("cifar10", "my-images", "new-images", "photos"):
+    for folder in ("cifar10", "my-images", "new-images", "photos", "tiles"):
         write_folders(Path(folder), images, labels)
     for photo in ("photo.jpg", "new-images/odd.jpg"):
         Image.fromarray(images[0]).save(photo)
@@ -48,6 +50,7 @@ def test_the_demo_shows_predictions(monkeypatch, capsys):
     from plainnet import train
 
     monkeypatch.setattr("plainnet.train", lambda data: train(data, epochs=3, width=0.25), raising=False)
-    runpy.run_path(str(ROOT / "examples" / "digits.py"))
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    runpy.run_module("digits")
     guesses, truths = capsys.readouterr().out.splitlines()[-2:]
     assert re.findall(r"(\d) \(", guesses) == re.findall(r"truth: (\d)", truths) != []

@@ -22,7 +22,7 @@ def test_a_zip_whose_name_is_not_the_utf8_that_it_claims():
     with zipfile.ZipFile("data.zip", "w") as archive:
         archive.writestr("é.png", b"")
     Path("data.zip").write_bytes(Path("data.zip").read_bytes().replace("é".encode(), b"\xff\xff"))
-    with pytest.raises(plainnet.PlainnetError, match=r"data.zip is damaged"):
+    with pytest.raises(plainnet.PlainnetError, match="not in UTF-8"):
         read_data("data.zip")
 
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from samples import link, make_images, write_folders
+from samples import CAN_EXPORT, link, make_images, write_folders
 
 import plainnet
 from plainnet.files import shell_word
@@ -27,7 +27,7 @@ def every_command(command, data, photo, prefix):
         ("predict", run, photo),
         ("explain", run, photo, "--out", f"{prefix}picture.png"),
         ("features", run, data, "--layer", "pool5", "--out", f"{prefix}features"),
-        ("export", run, f"{prefix}net.onnx"),
+        *[("export", run, f"{prefix}net.onnx")] * CAN_EXPORT,
         ("train", data, "--weights", run, "--epochs", 1),
         ("compare", data, "--vary", "width=0.125,0.25", "--epochs", 1, "--seeds", 1, "--out", f"{prefix}compared"),
         ("cache",),

@@ -8,6 +8,7 @@ from plainnet.errors import PlainnetError
 if TYPE_CHECKING:
     from plainnet.analysis.evaluation import evaluate
     from plainnet.analysis.gradcam import explain
+    from plainnet.analysis.inspection import inspect
     from plainnet.analysis.lpips import LPIPS
     from plainnet.analysis.perceptual import PerceptualLoss
     from plainnet.data.images import read_image
@@ -30,6 +31,7 @@ __all__ = [
     "evaluate",
     "explain",
     "export",
+    "inspect",
     "load",
     "read_image",
     "resume",
@@ -47,6 +49,7 @@ _HOMES = {
     "evaluate": "analysis.evaluation",
     "explain": "analysis.gradcam",
     "export": "model.export",
+    "inspect": "analysis.inspection",
     "load": "model",
     "read_image": "data.images",
     "resume": "training.resume",

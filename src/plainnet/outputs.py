@@ -37,7 +37,7 @@ def output_path(path: str | os.PathLike[str], suffix: str, flag: str) -> Path:
 def check_replaceable(path: Path, kind: str) -> None:
     """`kind` is the usual suffix of what is to be written."""
     try:
-        is_free = not path.exists() or (path.is_file() and (path.stat().st_size == 0 or _is_ours(path, kind)))
+        is_free = not path.exists() or (path.is_file() and (path.stat().st_size == 0 or is_ours(path, kind)))
     except OSError as error:
         raise PlainnetError(f"Cannot write {path}: {error.strerror}.") from error
     if not is_free:
@@ -47,7 +47,8 @@ def check_replaceable(path: Path, kind: str) -> None:
         )
 
 
-def _is_ours(path: Path, kind: str) -> bool:
+def is_ours(path: Path, kind: str) -> bool:
+    """Whether plainnet wrote it, and no one has edited it since."""
     with suppress(OSError):
         return (_record_of(path) / "sha256").read_bytes() == _digest(path)
     with path.open("rb") as file:

@@ -46,8 +46,8 @@ def warn(message: str) -> None:
         print_if_open(printable(f"Warning: {message}"), sys.stderr)
 
 
-def abridged(names: Sequence[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
+def abridged(names: Sequence[str], most: int = 10) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def so_many(count: int, noun: str) -> str:

@@ -58,7 +58,9 @@ def test_a_class_missing_from_one_split_shifts_no_label(tmp_path):
     model = plainnet.train("data", epochs=3)
     assert model.result.top1 == plainnet.evaluate(model, "data/test")["top1"] == 1
     Path("data/test/red").rename("data/test/rose").rename("data/test/Red")  # Wine ignores a change of case alone
-    with pytest.raises(plainnet.PlainnetError, match="'Red' is in the test split but has no training images"):
+    assert plainnet.evaluate(model, "data/test")["top1"] == 1
+    Path("data/test/Red").rename("data/test/rose")
+    with pytest.raises(plainnet.PlainnetError, match="'rose' is in the test split but has no training images"):
         plainnet.train("data")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from samples import snapshot
+from samples import skip_unless_it_can_export, snapshot
 
 import plainnet
 from plainnet import terminal
@@ -199,6 +199,7 @@ def test_a_stopped_process_resumes_to_the_same_file(command, trained, photos, st
 
 
 def test_export_writes_a_checked_graph(command, trained):
+    skip_unless_it_can_export("net.onnx")
     code, out, _ = command("export", trained.run, "net.onnx", "--json")
     assert code == 0 and json.loads(out)["relative_error"] < 1e-4 and Path("net.onnx").stat().st_size > 30e6
     assert command("export", trained.run, "net.pth")[0] == 2

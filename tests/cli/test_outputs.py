@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_file
-from samples import snapshot
+from samples import skip_unless_it_can_export, snapshot
 
 import plainnet
 
@@ -32,6 +32,7 @@ def write(command, trained, photos):
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_the_users_file_stays_and_our_own_is_replaced(write, photos, name):
+    skip_unless_it_can_export(name)
     picture = (photos / "green" / "001.png").read_bytes()
     Path(name).write_bytes(picture if name.endswith("png") else b"path,label,probability\r\na.png,cat,1\r\n")
     before = snapshot(".")

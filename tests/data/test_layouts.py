@@ -171,7 +171,7 @@ def test_damage_gives_data_or_a_clear_error(tmp_path, writer, which, place, byte
         (write_parquet, "train-00000-of-00001.parquet", "train-00000-of-00002.parquet", "one of 2 shards, but 1"),
         (write_cifar_binary, "data_batch_1.bin", "data_batch_2.bin", "data_batch_1 is missing"),
         (write_idx, "t10k-labels-idx1-ubyte.gz", "other", "needs its t10k-labels"),
-        (write_split_folders, "TEST", "holdout", "'holdout' is beside the splits"),
+        (write_split_folders, "TEST", "extra", "'extra' is beside the splits"),
     ],
 )
 def test_incomplete_layouts_are_named(tmp_path, writer, old, new, message):
@@ -188,7 +188,8 @@ def test_stray_foreign_and_nameless_images(tmp_path):
     Path("data/export/scans/a.dcm").write_bytes(bytes(200))
     dataset = read_data("data")
     assert (dataset.classes, len(dataset.images)) == (("blue", "green", "red"), 8)
-    assert [Path(name).name for name, _ in dataset.skipped] == ["overview.png", "a.dcm"]
+    assert [Path(name).name for name, _ in dataset.skipped] == ["a.dcm"]
+    assert [finding.files for finding in dataset.findings] == [["overview.png"]]
     with pytest.raises(PlainnetError, match="not in a class folder"):
         read_data("data/export/red")
 

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from plainnet import PlainnetError
-from plainnet.data.dataset import UNSPLIT, Part, join_parts
+from plainnet.data.dataset import UNSPLIT, Part, hashed_groups, join_parts
+from plainnet.data.reading import Reading
 from plainnet.data.splits import fewer, make_splits
 from plainnet.data.survey import survey
 
@@ -16,7 +17,11 @@ def dataset_of(counts, split=UNSPLIT, copies=1, extra=(), groups=None):
     labels = np.repeat(np.arange(len(counts)), counts)
     parts = [Part("", split, np.arange(len(labels))[:, None, None], labels)] * copies
     listing = join_parts([str(label) for label in range(len(counts))], [*parts, *extra])
-    return survey(replace(listing, groups=groups), "")
+    return survey(
+        replace(listing, groups={} if groups is None else {"patient": hashed_groups("patient", groups.tolist())}),
+        "digits",
+        Reading(),
+    )
 
 
 @given(counts=st.lists(st.integers(2, 200), min_size=2, max_size=12), seed=st.integers(0, 99))

@@ -13,7 +13,7 @@ def opened(tmp_path, monkeypatch):
     write_folders(tmp_path / "data", *make_images(120, side=4))
     files = []
     decode = survey.decode
-    monkeypatch.setattr(survey, "decode", lambda file, scale: files.append(file.name) or decode(file, scale))
+    monkeypatch.setattr(survey, "decode", lambda file, *how: files.append(file.name) or decode(file, *how))
     return files
 
 
@@ -35,6 +35,6 @@ def test_hashes_from_another_way_of_decoding_are_not_reused(opened, monkeypatch)
 @pytest.mark.parametrize("kept", [0, 50, 999])
 def test_a_damaged_record_only_costs_time(opened, kept):
     first = read_data("data")
-    (record,) = Path("cache/surveys").glob("*.npy")
-    record.write_bytes(record.read_bytes()[:kept])
+    for record in Path("cache/surveys").glob("*.npy"):
+        record.write_bytes(record.read_bytes()[:kept])
     assert read_data("data").fingerprint() == first.fingerprint() and len(opened) == 240

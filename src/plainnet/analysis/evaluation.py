@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ from plainnet.analysis.report import table_beside, write_report
 from plainnet.analysis.scoring import score
 from plainnet.arguments import type_checked
 from plainnet.data.dataset import SPLIT_SPELLINGS, UNSPLIT, Dataset
-from plainnet.data.sources import DataSource, locate, read_dataset
+from plainnet.data.findings import tell
+from plainnet.data.reading import Reading
+from plainnet.data.sources import DataSource, checked, locate
 from plainnet.data.splits import HELD_OUT, has_held_out_split, unseen
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.model import Model
@@ -27,6 +29,7 @@ from plainnet.terminal import say, silenced
 _SHARE_OF_ITS_OWN_TEST_SET = 0.25  # data with less of a model's test images is other data, which only overlaps
 
 
+@Reading.as_keywords
 @type_checked()
 def evaluate(
     model: Model | ModelSource | Sequence[Model | ModelSource],
@@ -40,6 +43,7 @@ def evaluate(
     precision: str = "exact",
     threads: int | None = None,
     quiet: bool = False,
+    **options: Any,
 ) -> dict[str, Any]:
     """Accuracy on the test split, else the validation split, else all that the model has not seen.
 
@@ -53,19 +57,26 @@ def evaluate(
     with silenced(quiet), computing(runtime := Runtime(precision=precision, threads=threads)):
         given = [model] if isinstance(model, Model | str | os.PathLike) else model
         models = [as_model(each, device) for each in given]
-        location = locate(data)
         if not models:
             raise PlainnetError("Give at least one model to evaluate.")
-        dataset = read_dataset(location)
-        models = [with_levels(each, dataset.levels()) for each in models]
-        seen = dataset.among(np.concatenate([each.trained_on() for each in models]))
+        located = locate(data)
+        listing, reading = models[0].read_listing(located, Reading.from_keywords(options).reading())
+        tell(dataset := checked(listing, located, reading))
+        if dataset.task != models[0].task.name:
+            raise PlainnetError(
+                f"The labels are for {dataset.task}, and the model is for {models[0].task.name}. Check --task."
+            )
+        models = [
+            with_levels(replace(m, preprocessing=m.preprocessing.read_as(reading)), dataset.levels()) for m in models
+        ]
+        seen = dataset.related(dataset.among(np.concatenate([each.trained_on() for each in models])))
         splits = _splits_as_trained(models, dataset, seen)
         name, rows = _choose_rows(dataset, splits, seen, split)
         outcomes = score(models, dataset, name, rows, runtime, protocol, scales)
         if page is not None:
             first = models[0]
             settings = {
-                "data": location,
+                "data": dataset.location,
                 "architecture": [each.architecture for each in models],
                 "options": first.options.given(),
                 "preprocessing": asdict(first.preprocessing),
@@ -85,7 +96,7 @@ def _splits_as_trained(models: Sequence[Model], dataset: Dataset, seen: np.ndarr
     records = [model.provenance.split for model in models if model.provenance is not None]
     if not records or pool is None or "validation" in splits:
         return splits
-    trained = dataset.related(seen)[pool]
+    trained = seen[pool]
     validated = np.any([record.find(dataset, "validation") for record in records], 0)[pool] & ~trained
     if "test" in splits:
         splits.pop(UNSPLIT, None)
@@ -114,7 +125,10 @@ def _choose_rows(
             if "unused" in splits:
                 say(f"Another {len(splits['unused']):,} had no part in its run. To score those, use --split unused.")
         elif split == UNSPLIT and "train" in splits:
-            raise PlainnetError("These are all training images. To score them anyway, use --split train.")
+            raise PlainnetError(
+                "These are all training images, or their copies or groups. To score them anyway, use --split train. "
+                "If the groups only share their names, use --group none."
+            )
     choices = splits | {UNSPLIT: np.arange(len(dataset.images))}
     name = SPLIT_SPELLINGS.get(split.lower(), split)
     if name not in choices:

@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 from torch import Tensor
 
-from plainnet.data.images import ImageSource, open_image
+from plainnet.data.images import ImageSource
 from plainnet.data.preprocessing import LARGEST_SCALE, Preprocessing, centre
 from plainnet.engine import accelerate
 from plainnet.errors import ChangedImageError, PlainnetError
@@ -88,7 +88,7 @@ def run_protocol(
 
     def all_views(source: ImageSource) -> Views:
         try:
-            decoded = np.asarray(open_image(source, preprocessing.levels, max(scales))) if len(scales) > 1 else source
+            decoded = np.asarray(preprocessing.open(source, max(scales))) if len(scales) > 1 else source
             counted = [
                 view
                 for scale in scales

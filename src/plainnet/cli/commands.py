@@ -1,5 +1,6 @@
 """The commands."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ from plainnet.cli import output, tables
 from plainnet.cli.caching import show_cache
 from plainnet.cli.options import Checkpoint, Flags, numbers, read_variation, with_flags
 from plainnet.data.known import NAMES
+from plainnet.data.reading import Reading
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.files import user_path
 from plainnet.nets.architectures import ARCHITECTURES
@@ -22,14 +24,15 @@ from plainnet.options import Runtime
 from plainnet.outputs import output_path
 from plainnet.training.config import Config
 
-DATA_HELP = f"A folder, an archive, a label table, or one of: {', '.join(NAMES)}."
+DATA_HELP = f"A folder, an archive, a label table, an .npz file, or one of: {', '.join(NAMES)}."
 MODEL_HELP = "A run folder, a model file, another tool's checkpoint, or public weights such as vgg16."
 Keywords = dict[str, Any]
 Data = Annotated[str, Argument(metavar="DATA", help=DATA_HELP)]
 ModelName = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
-Paths = Annotated[list[str], Argument(metavar="PATH...", help="Images, or folders of them.")]
+Paths = Annotated[list[str], Argument(metavar="PATH...", help="Images, folders of them, or a table or other DATA.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 CheckpointFlags = Annotated[Keywords, Flags(Checkpoint)]
+ReadingFlags = Annotated[Keywords, Flags(Reading)]
 RuntimeFlags = Annotated[Keywords, Flags(Runtime)]
 
 app = typer.Typer(
@@ -45,6 +48,24 @@ app = typer.Typer(
 def _load(model: str, checkpoint: Keywords, runtime: Keywords) -> "plainnet.Model":
     """It takes the device out of `runtime`."""
     return replace(plainnet.load(model, runtime.pop("device", "auto"), **checkpoint), single_use=True)
+
+
+@app.command()
+@with_flags
+def inspect(
+    data: Data,
+    reading: ReadingFlags,
+    runtime: Annotated[Keywords, Flags(Runtime, "threads")],
+    out: Annotated[
+        Path | None,
+        Option(metavar="FILE.html", help="The sheet of samples. By default, DATA's name with .inspect.html."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show the classes, splits and groups that `train` would use, and what is wrong with the data."""
+    if out is None and os.access(os.curdir, os.W_OK):
+        out = Path(f"{user_path(data).resolve().name}.inspect.html")
+    output.show_inspection(plainnet.inspect(data, out=out, **reading, **runtime), out, as_json)
 
 
 @app.command()
@@ -99,6 +120,7 @@ def evaluate(
     protocol: Annotated[str, Option(metavar="NAME", help="center, flip, ten-crop, dense or multi-crop.")] = "center",
     scales: Annotated[str | None, Option(metavar="Q,Q,...", help="Short sides, or `paper` for VGG's three.")] = None,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a report, and a table beside it.")] = None,
+    reading: ReadingFlags,
     checkpoint: CheckpointFlags,
     runtime: RuntimeFlags,
     as_json: Json = False,
@@ -106,7 +128,9 @@ def evaluate(
     """Measure accuracy on images that the model has not trained on."""
     sides = scales if scales in (None, "paper") else numbers("scales", scales, int)
     loaded = [plainnet.load(model, runtime.get("device", "auto"), **checkpoint) for model in models]
-    score = plainnet.evaluate(loaded, data, split=split, protocol=protocol, scales=sides, report=report, **runtime)
+    score = plainnet.evaluate(
+        loaded, data, split=split, protocol=protocol, scales=sides, report=report, **reading, **runtime
+    )
     output.show_score(score, loaded[0].task.Score(**score), as_json)
 
 
@@ -163,8 +187,9 @@ def features(
     model: ModelName,
     paths: Paths,
     layers: Annotated[list[str], Option("--layer", metavar="NAME", help="Such as relu5_3 or fc7. Repeat for more.")],
-    out: Annotated[Path, Option(metavar="FOLDER", help="A new folder, for a .npy file a layer and paths.txt.")],
+    out: Annotated[Path, Option(metavar="FOLDER", help="A new folder, for a .npy file a layer, paths and labels.")],
     pool: Annotated[str | None, Option(metavar="NAME", help="mean or max: one value for each map.")] = None,
+    reading: ReadingFlags,
     checkpoint: CheckpointFlags,
     runtime: RuntimeFlags,
     as_json: Json = False,
@@ -173,7 +198,10 @@ def features(
     from plainnet.model.feature_files import write_features
 
     loaded = _load(model, checkpoint, runtime)
-    output.show_features(write_features(loaded, paths, layers, user_path(out), pool, Runtime(**runtime)), out, as_json)
+    shapes = write_features(
+        loaded, paths, layers, user_path(out), pool, Runtime(**runtime), Reading(**reading).reading()
+    )
+    output.show_features(shapes, out, as_json)
 
 
 @app.command()

@@ -8,13 +8,32 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from plainnet.spreadsheet import write_table
-from plainnet.terminal import print_if_open, printable, say
+from plainnet.terminal import abridged, print_if_open, printable, say, so_many
 
 if TYPE_CHECKING:
     from plainnet.analysis.gradcam import Explanation
     from plainnet.model.model import Prediction
     from plainnet.tasks import Task
     from plainnet.training.run_folder import TrainedModel
+
+
+def show_inspection(facts: Mapping[str, Any], sheet: Path | None, as_json: bool) -> None:
+    def counts(sizes: Mapping[str, int]) -> str:
+        return abridged([f"{name} ({size:,})" for name, size in sizes.items()], 30)
+
+    ranges = [f"{name} from {own['min']:g} to {own['max']:g}" for name, own in facts.get("values", {}).items()]
+    lines = [
+        f"{so_many(facts['images'], 'image')}. Task: {facts['task']}",
+        f"Values: {abridged(ranges)}" if ranges else f"{len(facts['classes']):,} classes: {counts(facts['classes'])}",
+        *facts["notes"],
+        f"Declared splits: {counts(facts['splits']) or 'none'}",
+        f"train would use: {counts(facts['train_would_use']) or 'nothing'}",
+        f"Findings: {len(facts['findings']) or 'none'}",
+        *(f"- {finding['message']}" for finding in facts["findings"]),
+    ]
+    print(json.dumps(facts) if as_json else "\n".join(map(printable, lines)))
+    if sheet is not None:
+        say(f"Sample images, and the files of each finding, are in {sheet}")
 
 
 def show_score(facts: Mapping[str, Any], score: Any, as_json: bool) -> None:

@@ -10,15 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plainnet.data.deep import Span, levels_for
+from plainnet.data.copies import components
+from plainnet.data.deep import DeepImage, Span, levels_for
 from plainnet.data.images import Encoded, name_of
 from plainnet.data.tree import content_of
 from plainnet.errors import ChangedImageError, PlainnetError
+from plainnet.terminal import so_many
 
-Sample = np.ndarray | Encoded | Path
+Sample = np.ndarray | DeepImage | Encoded | Path
 """An image that has not been resized yet, and usually not decoded."""
 
 CHANGED = "it has been changed or removed since it was checked"
+IN_MEMORY = "memory"
+NO_GROUP = 0
 UNSPLIT = "all"
 SPLIT_SPELLINGS = {
     "train": "train",
@@ -45,6 +49,18 @@ class Skipped(NamedTuple):
     reason: str
 
 
+class Finding(NamedTuple):
+    """Something that is left out of the data, or may be wrong with it."""
+
+    kind: str
+    message: str
+    files: Sequence[str] = ()
+
+
+def finding(kind: str, what: str, files: Sequence[str], noun: str = "image") -> Finding:
+    return Finding(kind, f"{what}: {so_many(len(files), noun)}, such as {files[0]}.", files)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Listing:
     """What a source says that it holds. No image has been opened."""
@@ -52,18 +68,26 @@ class Listing:
     classes: tuple[str, ...]
     images: list[Sample]
     labels: np.ndarray
-    """Indices into `classes`."""
+    """Indices into `classes`. Zeros for the other tasks."""
+    task: str = "classes"
+    targets: np.ndarray | None = None
+    """For the other tasks: (images, outputs), with the outputs named in `classes`."""
     splits: dict[str, np.ndarray]
     """The rows of each split that the source itself declares, or of UNSPLIT."""
-    groups: np.ndarray | None = None
-    """A name for each image, shared by those that a split must not part, such as one patient's."""
+    groups: dict[str, np.ndarray] = field(default_factory=dict)
+    """For each signal, such as a patient column: a hash for each image, shared by those that a split must not part."""
     skipped: list[Skipped] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """How it was read, where that is not plain."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dataset(Listing):
     """The images of a listing that can be read, with what was learnt by reading them."""
 
+    location: str
+    """A known name, an absolute path, or IN_MEMORY."""
     names: list[str]
     digests: np.ndarray
     """A 64-bit hash of each image as it is stored, which knows it again under any name."""
@@ -73,6 +97,8 @@ class Dataset(Listing):
     """(images, 2): width and height, a large JPEG's being reduced."""
     spans: list[Span]
     """Of those images that have more than 8 bits."""
+    near_copies: np.ndarray
+    """(pairs, 2): rows that are copies of each other, though their pixels differ."""
 
     def select(self, rows: np.ndarray) -> Sequence[Sample]:
         """Reading one raises ChangedImageError unless it is still the image that was checked."""
@@ -94,20 +120,18 @@ class Dataset(Listing):
         return np.concatenate([self.digests[rows], self.pixel_digests[rows]])
 
     def among(self, signatures: np.ndarray) -> np.ndarray:
-        """For each image, whether it has one of these."""
-        return np.isin(self.digests, signatures) | np.isin(self.pixel_digests, signatures)
+        """For each image, whether it or a group of its has one of these."""
+        return np.any(
+            [np.isin(own, signatures) for own in (self.digests, self.pixel_digests, *self.groups.values())], 0
+        )
+
+    def groups_of(self, rows: np.ndarray) -> np.ndarray:
+        return np.setdiff1d(np.concatenate([self.digests[:0], *(own[rows] for own in self.groups.values())]), NO_GROUP)
 
     @cached_property
     def units(self) -> np.ndarray:
         """A number for each image, shared by copies and by members of a group. No name or order affects it."""
-        _, owners = np.unique(self.pixel_digests, return_inverse=True)
-        if self.groups is not None:
-            from scipy.sparse import coo_array, csgraph
-
-            count = len(owners)
-            (_, groups) = np.unique(self.groups, return_inverse=True)
-            links = coo_array((np.ones(count), (owners, count + groups)), shape=(2 * count, 2 * count))
-            owners = csgraph.connected_components(links, directed=False)[1][owners]
+        owners = joined_by(len(self.images), [self.pixel_digests, *self.groups.values()], self.near_copies)
         least = np.full(owners.max() + 1, np.iinfo(np.uint64).max, np.uint64)
         np.minimum.at(least, owners, self.digests)
         return least[owners]
@@ -117,8 +141,9 @@ class Dataset(Listing):
         return np.isin(self.units, self.units[chosen])
 
     def duplicates(self) -> list[np.ndarray]:
-        """The rows of each set of identical images."""
-        _, owners, counts = np.unique(self.pixel_digests, return_inverse=True, return_counts=True)
+        """The rows of each set of copies."""
+        owners = joined_by(len(self.images), [self.pixel_digests], self.near_copies)
+        _, owners, counts = np.unique(owners, return_inverse=True, return_counts=True)
         rows = np.flatnonzero(counts[owners] > 1)
         rows = rows[np.argsort(owners[rows], kind="stable")]
         return sorted(np.split(rows, np.cumsum(counts[counts > 1]))[:-1], key=min)
@@ -134,6 +159,22 @@ def digest_of(content: bytes | memoryview) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
+def joined_by(count: int, signals: Iterable[np.ndarray], *pairs: np.ndarray) -> np.ndarray:
+    """A number for each of so many images, shared by those that any signal's hash or any of the pairs connects."""
+    links = [np.zeros((0, 2), int), *pairs]
+    for hashes in signals:
+        _, firsts, owners = np.unique(hashes, return_index=True, return_inverse=True)
+        later = np.flatnonzero((firsts[owners] != np.arange(count)) & (hashes != NO_GROUP))
+        links.append(np.stack([later, firsts[owners[later]]], 1))
+    return components(count, np.concatenate(links))
+
+
+def hashed_groups(signal: str, names: Sequence[str]) -> np.ndarray:
+    """A model remembers these, and so knows its training subjects in other data. An empty name is no group."""
+    hashes = {name: digest_of(ascii((signal, name)).encode()) if name else NO_GROUP for name in set(names)}
+    return np.array([hashes[name] for name in names], np.uint64)
+
+
 class _Selection(Sequence[Sample]):
     def __init__(self, dataset: Dataset, rows: np.ndarray) -> None:
         self.dataset = dataset
@@ -146,7 +187,9 @@ class _Selection(Sequence[Sample]):
         if isinstance(index, slice):
             return _Selection(self.dataset, self.rows[index])
         image = self.dataset.images[row := self.rows[index]]
-        if isinstance(image, np.ndarray) or (isinstance(image, Encoded) and isinstance(image.source, bytes)):
+        if isinstance(image, np.ndarray | DeepImage) or (
+            isinstance(image, Encoded) and isinstance(image.source, bytes)
+        ):
             return image
         return Encoded(name_of(image), partial(_unchanged_content, image, int(self.dataset.digests[row])))
 
@@ -177,16 +220,3 @@ def join_parts(classes: Sequence[str], parts: Iterable[Part]) -> Listing:
         labels.append(part_labels)
     rows = {name: np.array(members) for name, members in splits.items()}
     return Listing(classes=tuple(classes), images=images, labels=np.concatenate(labels), splits=rows)
-
-
-def list_named(entries: Sequence[tuple[Sample, str, str]]) -> Listing:
-    """From each image with the names of its class and its split."""
-    images, names, splits = zip(*entries, strict=True)
-    labels = {name: label for label, name in enumerate(sorted(set(names)))}
-    split_names = np.array(splits)
-    return Listing(
-        classes=tuple(labels),
-        images=list(images),
-        labels=np.array([labels[name] for name in names], np.int64),
-        splits={split: np.flatnonzero(split_names == split) for split in dict.fromkeys(splits)},
-    )

@@ -73,6 +73,8 @@ LPIPS_WEIGHTS = Download(
     },
 )
 NAMES = ("digits", *DOWNLOADS)
+OFFICIAL_SHAPES = ((10, 50_000, 10_000), (100, 50_000, 10_000), (10, 60_000, 10_000))
+"""The classes, training images and test images of CIFAR and the MNISTs, by which a local copy is known."""
 RUN_MARKER = "settings.json"
 """Tells a run folder from data or weights of the same name."""
 

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from plainnet.data.images import ImageSource, open_image
+from plainnet.data.reading import Reading
 from plainnet.errors import PlainnetError
 from plainnet.runtime import send
 
@@ -32,6 +33,10 @@ class Preprocessing:
     """Whether a whole image keeps its shape, between grey bars. Otherwise it is stretched."""
     levels: dict[str, tuple[float, float]] = field(default_factory=dict)
     """Black and white for images of more than 8 bits."""
+    clips: bool = False
+    """Whether the levels are a window that the user chose, so that any number of values may lie outside them."""
+    channels: tuple[int, ...] | None = None
+    """The bands to take from images that have others than RGB."""
     mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
     std: tuple[float, float, float] = (1.0, 1.0, 1.0)
     """Of red, green and blue in 0..1."""
@@ -44,6 +49,7 @@ class Preprocessing:
             raise PlainnetError("mean and std must be three finite numbers each, and std positive: from 1e-6 to 1e6.")
         if self.scales is not None and not self.size <= self.scales[0] <= self.scales[1] <= LARGEST_SCALE:
             raise PlainnetError(f"scale must run upwards, from at least {self.size} to at most {LARGEST_SCALE}.")
+        Reading(channels=self.channels)
         if not all(-np.inf < black < white < np.inf for black, white in self.levels.values()):
             raise PlainnetError("levels must be finite, with black below white.")
 
@@ -61,13 +67,25 @@ class Preprocessing:
         levels = (
             f"; {kind} values {low:g} to {high:g} span black to white" for kind, (low, high) in self.levels.items()
         )
-        return fit + "".join(levels)
+        return fit + "".join(levels) + (f"; bands {', '.join(map(str, self.channels))}" if self.channels else "")
+
+    def read_as(self, reading: Reading) -> Self:
+        """With any levels and channels that the user has given."""
+        own = replace(self, channels=reading.channels or self.channels)
+        if reading.levels is None:
+            return own
+        return replace(
+            own, levels=dict.fromkeys(("integer", "float"), (reading.levels[0], reading.levels[1])), clips=True
+        )
+
+    def open(self, source: ImageSource, scale: int) -> Image.Image:
+        return open_image(source, self.levels, scale, self.channels, self.clips)
 
     def rescale(self, source: ImageSource, scale: int) -> np.ndarray:
         """Decoded and bilinearly resized: its short side to `scale` for a crop, else all of it to that square."""
         if isinstance(source, np.ndarray) and (source.shape, source.dtype) == ((scale, scale, 3), np.uint8):
             return source
-        image = open_image(source, self.levels, scale)
+        image = self.open(source, scale)
         (width, height) = image.size
         box = None
         shape = (scale, scale)

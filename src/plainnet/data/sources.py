@@ -1,25 +1,35 @@
 """From what the user calls DATA to a Dataset."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from plainnet.cache import cache_folder, tidy
-from plainnet.data.dataset import UNSPLIT, Dataset, Listing, Part, join_parts
+from plainnet.data.dataset import IN_MEMORY, UNSPLIT, Dataset, Listing, Part, join_parts
 from plainnet.data.known import DOWNLOADS, NAMES, RUN_MARKER, Download
-from plainnet.data.layouts import read_layout, table
+from plainnet.data.layouts import read_layout
+from plainnet.data.layouts.arrays import read_memory
+from plainnet.data.reading import Reading
 from plainnet.data.survey import survey
-from plainnet.data.tree import read_tree
 from plainnet.errors import PlainnetError
 from plainnet.files import user_path
+from plainnet.parallel import shared
 from plainnet.terminal import say
 
-DataSource = str | os.PathLike[str]
+DataSource = Any
+"""A name, a path, (images, labels), a list of pairs, a DataFrame or a torch Dataset."""
+_PLAINLY = Reading()
 
 
-def locate(source: DataSource) -> str:
-    """A known name, or an absolute path. The user's own folder comes before a public set of the same name."""
+def locate(source: DataSource) -> DataSource:
+    """A known name or an absolute path, unless it is in memory. The user's own folder comes before a public set."""
+    if not isinstance(source, str | os.PathLike):
+        return source
     path = user_path(source)
     is_users_data = path.is_dir() and any(path.iterdir()) and not (path / RUN_MARKER).exists()
     if isinstance(source, str) and source in NAMES and not is_users_data:
@@ -30,24 +40,39 @@ def locate(source: DataSource) -> str:
     return str(path.resolve())
 
 
-def read_dataset(location: str) -> Dataset:
-    """`location` comes from `locate`."""
+def read_dataset(located: DataSource, reading: Reading = _PLAINLY) -> Dataset:
+    """`located` comes from `locate`."""
+    return checked(read_listing(located, reading), located, reading)
+
+
+def checked(listing: Listing, located: DataSource, reading: Reading) -> Dataset:
     tidy()
-    return survey(read_listing(location), location)
+    return survey(listing, located if isinstance(located, str) else IN_MEMORY, reading)
 
 
-def read_listing(location: str) -> Listing:
-    if location == "digits":
+def read_listing(located: DataSource, reading: Reading = _PLAINLY) -> Listing:
+    if not isinstance(located, str):
+        return read_memory(located, reading)
+    if located == "digits":
         return _digits()
-    path = _download(location) if location in DOWNLOADS else Path(location)
+    path = _download(located) if located in DOWNLOADS else Path(located)
     try:
-        if path.is_file() and path.suffix.lower() in table.WORKBOOK_SUFFIXES:
-            raise PlainnetError(f"{path} is a workbook. Save its sheet as CSV in UTF-8, and give that.")
-        if path.is_file() and path.suffix.lower() in table.SUFFIXES:
-            return table.read_file(path)
-        return read_layout(read_tree(path), path)
+        with shared(_no_collection):
+            return read_layout(path, reading)
     except OSError as error:
         raise PlainnetError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Searching a million new rows for garbage, again and again, is a quarter of the time to read them."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _digits() -> Listing:

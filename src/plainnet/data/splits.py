@@ -31,6 +31,8 @@ class Split:
     validation: str
     test: str | None = None
     """None in files of format 1, where the test images are those that are in no other split."""
+    groups: str = ""
+    """Those that have an image in `train`."""
 
     def __post_init__(self) -> None:
         for packed in vars(self).values():
@@ -39,7 +41,8 @@ class Split:
     @classmethod
     def of(cls, dataset: Dataset, splits: dict[str, np.ndarray]) -> Self:
         rows = (splits.get(name, np.arange(0)) for name in ("train", "validation", "test"))
-        return cls(*(pack_digests(np.unique(dataset.signatures(own))) for own in rows))
+        train, validation, test = (pack_digests(np.unique(dataset.signatures(own))) for own in rows)
+        return cls(train, validation, test, pack_digests(dataset.groups_of(splits["train"])))
 
     def find(self, dataset: Dataset, name: str) -> np.ndarray:
         """For each image, whether it is in the split `name`."""
@@ -74,12 +77,15 @@ def make_splits(
     `trained_on` holds the signatures of images that the starting weights have seen. They are never held out.
     With a `recorded` split, nothing is drawn.
     """
-    seen = np.zeros(len(dataset.images), bool) if trained_on is None else dataset.among(trained_on)
+    seen = dataset.related(dataset.among(np.zeros(0, np.uint64) if trained_on is None else trained_on))
     splits = {"train" if name == UNSPLIT else name: rows for name, rows in dataset.splits.items()}
     if "train" not in splits:
         raise PlainnetError(f"The data has no training images, only: {', '.join(splits)}.")
-    if len(np.unique(dataset.labels[splits["train"]])) < 2:
-        raise PlainnetError("Training needs images of at least two classes, and the data has one.")
+    if dataset.targets is None and len(np.unique(dataset.labels[splits["train"]])) < 2:
+        raise PlainnetError(
+            f"Training needs at least two classes, and the data has one: {dataset.classes[dataset.labels[0]]}. "
+            "If the labels are in the files' names, use --label-pattern."
+        )
     if recorded is not None:
         splits = _as_recorded(dataset, splits, recorded)
     for name in (name for name in HELD_OUT if name in splits):
@@ -87,15 +93,19 @@ def make_splits(
         _keep_apart(dataset, splits, name)
 
     random = np.random.default_rng(seed)
-    barred = dataset.related(seen)
     if recorded is None and not has_held_out_split(dataset):
-        splits["train"], splits["test"] = _hold_out(dataset, splits["train"], TEST_SHARE, random, barred)
+        splits["train"], splits["test"] = _hold_out(dataset, splits["train"], TEST_SHARE, random, seen)
         if splits["test"].size == 0:
-            needs = "two different images" if dataset.groups is None else "images from two groups"
-            raise PlainnetError(f"No image can be held out for testing. Some class needs {needs}, one of them new.")
+            needs = "images from two groups" if dataset.groups else "two different images"
+            cure = " If the groups and copies that were found do not matter, use --group none." * _has_relatives(
+                dataset
+            )
+            raise PlainnetError(
+                f"No image can be held out for testing. Some class needs {needs}, one of them new.{cure}"
+            )
     if recorded is None and "validation" not in splits:
         share = default_validation_share(len(splits["train"])) if validation_share is None else validation_share
-        splits["train"], splits["validation"] = _hold_out(dataset, splits["train"], share, random, barred)
+        splits["train"], splits["validation"] = _hold_out(dataset, splits["train"], share, random, seen)
     return {name: splits[name] for name in ("train", "validation", "test") if len(splits.get(name, ()))}
 
 
@@ -136,46 +146,49 @@ def unseen(rows: np.ndarray, seen: np.ndarray, split: str) -> np.ndarray:
     """A held-out split, less the images that the model has trained on."""
     if seen[rows].all():
         raise PlainnetError(
-            f"The model has trained on every image of the {split} split. To score them anyway, use --split all."
+            f"The model has trained on every image of the {split} split, or on its copy or group. "
+            "To score them anyway, use --split all. If the groups only share their names, use --group none."
         )
     if count := seen[rows].sum():
-        warn(f"The model has trained on {count:,} of the {split} images, so they are left out.")
+        warn(f"The model has trained on {count:,} of the {split} images, or their copies or groups. They are left out.")
     return rows[~seen[rows]]
 
 
+def _has_relatives(dataset: Dataset) -> bool:
+    return bool(dataset.groups or len(dataset.near_copies))
+
+
 def _keep_apart(dataset: Dataset, splits: dict[str, np.ndarray], held: str) -> None:
-    """Take copies of a declared split's images out of the splits that steer training."""
+    """Take the copies and the groups of a declared split's images out of the splits that steer training."""
     if is_copy_of(dataset, splits[held], splits["train"]) and is_copy_of(dataset, splits["train"], splits[held]):
         warn(f"The {held} images are duplicates of the training images, so their score is a training score.")
         return  # the usual check that a network can overfit
+    is_related = dataset.related(splits[held])
+    taught = dataset.labels[splits["train"]]
     for name in (name for name in ("train", "validation") if name in splits and name != held):
-        is_copy = _copies(dataset, splits[name], splits[held])
-        if is_copy.any():
-            first = dataset.names[splits[name][is_copy][0]]
-            warn(f"Left out of {name}: {so_many(is_copy.sum(), 'duplicate')} of {held} images, such as {first}.")
-        splits[name] = splits[name][~is_copy]
+        if (leaving := splits[name][is_related[splits[name]]]).size:
+            count = (
+                f"{len(leaving):,} copies or group mates"
+                if _has_relatives(dataset)
+                else so_many(len(leaving), "duplicate")
+            )
+            warn(f"Left out of {name}: {count} of {held} images, such as {dataset.names[leaving[0]]}.")
+        splits[name] = splits[name][~is_related[splits[name]]]
     if (untaught := np.setdiff1d(dataset.labels[splits[held]], dataset.labels[splits["train"]])).size:
+        label = dataset.classes[untaught[0]]
+        if untaught[0] in taught and _has_relatives(dataset):
+            raise PlainnetError(
+                f"Every training image of {label!r} shares a group ({', '.join(dataset.groups) or 'copies'}) with the "
+                f"{held} split, which would flatter the score. To keep the data's own splits anyway, use --group none."
+            )
         raise PlainnetError(
-            f"The class {dataset.classes[untaught[0]]!r} is in the {held} split but has no training images of its "
-            "own. Add some, or check how its name is spelt."
+            f"The class {label!r} is in the {held} split but has no training images of its own. "
+            "Add some, or check how its name is spelt."
         )
-    if shared := groups_in_both(dataset, splits["train"], splits[held]):
-        warn(
-            f"The data puts {so_many(len(shared), 'group')}, such as {shared[0]!r}, in both train and {held}, "
-            "which flatters the score. Without the split column, groups are kept whole."
-        )
-
-
-def _copies(dataset: Dataset, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-    return np.isin(dataset.pixel_digests[rows], dataset.pixel_digests[others])
 
 
 def is_copy_of(dataset: Dataset, rows: np.ndarray, others: np.ndarray) -> bool:
-    return bool(_copies(dataset, rows, others).all())
-
-
-def groups_in_both(dataset: Dataset, rows: np.ndarray, others: np.ndarray) -> list[str]:
-    return [] if dataset.groups is None else np.intersect1d(dataset.groups[rows], dataset.groups[others]).tolist()
+    return bool(np.isin(dataset.pixel_digests[rows], dataset.pixel_digests[others]).all())
 
 
 def _hold_out(
@@ -185,7 +198,7 @@ def _hold_out(
     units, first, owners = np.unique(dataset.units[rows], return_index=True, return_inverse=True)
     draw = random.permutation(len(units))
     labels = dataset.labels[rows]
-    if dataset.groups is None:
+    if not dataset.groups:
         held = _choose_images(labels[first], share, draw, barred[rows[first]])[owners]
     else:
         held = _choose_groups(labels, owners, share, draw[~barred[rows[first]][draw]])

@@ -14,6 +14,8 @@ def to_srgb(image: Image.Image) -> Image.Image:
         image = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
         opacity = image.getchannel("A")
         image = image.convert(image.mode[:-1])
+        if not opacity.getbbox() and np.ptp(np.asarray(image), axis=(0, 1)).any():  # a writer left the band at zero
+            opacity = None
     if image.mode not in ("RGB", "L", "CMYK"):
         image = image.convert("RGB")
     if isinstance(profile, bytes) and (transform := _transform_to_srgb(profile, image.mode)):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from plainnet.data.preprocessing import Preprocessing
+from plainnet.data.reading import Reading
 from plainnet.data.splits import Split, unpack_digests
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.nets.layers import Layer, check_layers, input_channels
@@ -24,6 +25,8 @@ class Provenance:
     split: Split
     inherited: str = ""
     """The packed digests of the images that the starting weights had trained on."""
+    reading: Reading = field(default_factory=Reading)
+    """How the run read its data, but for any folder."""
     curves: dict[str, list[float | None]] = field(default_factory=dict)
     """The loss and the metric after each epoch, by their names in the run's history."""
 
@@ -31,7 +34,9 @@ class Provenance:
         self.trained_on()
 
     def trained_on(self) -> np.ndarray:
-        return np.concatenate([unpack_digests(self.split.train), unpack_digests(self.inherited)])
+        return np.concatenate(
+            [unpack_digests(packed) for packed in (self.split.train, self.split.groups, self.inherited)]
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,7 +50,7 @@ def _metadata(model: Model) -> dict[str, str]:
     facts = {
         "classes": model.classes,
         "wnids": model.wnids,
-        "resize": resize | {"filter": "bilinear", "levels": preprocessing.levels},
+        "resize": resize | {"filter": "bilinear", "levels": preprocessing.levels, "channels": preprocessing.channels},
         "architecture": model.architecture,
         "plainnet": version("plainnet"),
     }

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby, islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,10 @@ import torch
 from torch import Tensor
 
 from plainnet import processes
-from plainnet.data.deep import DeepImage, Span, levels_for
-from plainnet.data.images import ImageSource, decode, is_image
+from plainnet.data.deep import Channels, DeepImage, Span, levels_for
+from plainnet.data.images import Encoded, ImageSource, decode, is_image, name_of
+from plainnet.data.layouts import arrays, loose, parquet, read_layout, table
+from plainnet.data.reading import Reading
 from plainnet.data.tree import walk
 from plainnet.errors import PlainnetError, UnknownLevelsError, UnreadableImageError
 from plainnet.files import user_path
@@ -93,21 +96,42 @@ class Named(NamedTuple):
     source: ImageSource
     in_folder: bool
     """Such a file is skipped if it cannot be read. One that the user named is an error."""
+    row: int | None = None
+    """Its place in a listing, if it has one."""
 
     @property
     def path(self) -> str | None:
-        return os.fspath(self.source) if isinstance(self.source, str | os.PathLike) else None
+        return name_of(self.source) if isinstance(self.source, str | os.PathLike | Encoded) else None
 
 
 def is_collection(images: Any) -> bool:
-    if isinstance(images, np.ndarray):
-        return images.ndim == 4
-    return isinstance(images, Iterable) and not isinstance(images, str | bytes | Tensor)
+    if isinstance(images, np.ndarray | Tensor):
+        return arrays.is_batch(images)
+    if isinstance(images, str | os.PathLike):
+        return user_path(images).is_dir() or is_packed(images)
+    return isinstance(images, Iterable | torch.utils.data.Dataset) and not isinstance(images, bytes)
+
+
+def is_packed(path: str | os.PathLike[str]) -> bool:
+    """Whether it is a file of many images, or a table of them."""
+    return (
+        os.fspath(path).lower().endswith((*table.SUFFIXES, ".npz", ".zip"))
+        and user_path(path).is_file()
+        and not is_image(user_path(path))
+    )
 
 
 def expand(images: Any) -> list[Named]:
-    """One image or several. A folder stands for the images in it."""
-    return [named for image in (images if is_collection(images) else [images]) for named in _expand(image)]
+    """One image, several, or any DATA. A folder stands for the images in it."""
+    if arrays.is_frame(images):
+        images = arrays.images_in_frame(images)
+    elif labelled := arrays.images_and_labels(images):
+        images = labelled[0]
+    elif isinstance(images, str | os.PathLike) or not is_collection(images):
+        images = [images]
+    elif not isinstance(images, Iterable):
+        images = [images[row] for row in range(len(images))]
+    return [named for image in arrays.unbatched(images) for named in _expand(image)]
 
 
 def _expand(image: ImageSource) -> list[Named]:
@@ -116,12 +140,24 @@ def _expand(image: ImageSource) -> list[Named]:
     path = user_path(image)
     if not image or not path.exists():
         raise PlainnetError(f"There is no image or folder at '{image}'. Check the path.")
+    if is_packed(path):
+        return [Named(each, True) for each in _images_in(path)]
     files = (
         [Named(str(file), True) for file in walk(path) if is_image(file)] if path.is_dir() else [Named(image, False)]
     )
     if not files:
         raise PlainnetError(f"The folder {image} holds no images.")
     return files
+
+
+def _images_in(path: Path) -> Sequence[ImageSource]:
+    """A table needs no labels for this."""
+    if path.suffix.lower() not in table.SUFFIXES or parquet.find_shards({(path.name,): path}):
+        return read_layout(path, Reading(task="classes")).images
+    finder = loose.finder_for(path.parent, Reading())
+    return [
+        image for own in table.read_tables(path, "", finder, Reading(), True) for image in table.images_in(own, finder)
+    ]
 
 
 def infer_named(
@@ -148,17 +184,17 @@ def infer_named(
                 if rows:
                     yield [rest[row] for row in rows], outputs
         except UnknownLevelsError:  # found only now, so that a set of ordinary images is not read twice
-            model = with_levels(model, levels_of(images, runtime))
+            model = with_levels(model, levels_of(images, runtime, model.preprocessing.channels))
     if images and not read:
         raise PlainnetError("None of the images can be read.")
     if read < len(images):
         warn(f"Skipped {len(images) - read:,} of {len(images):,} files.")
 
 
-def levels_of(images: Sequence[Named], runtime: Runtime) -> dict[str, tuple[float, float]]:
+def levels_of(images: Sequence[Named], runtime: Runtime, channels: Channels = None) -> dict[str, tuple[float, float]]:
     def span(image: Named) -> Span | None:
         with suppress(UnreadableImageError):
-            if isinstance(decoded := decode(image.source, 1), DeepImage):
+            if isinstance(decoded := decode(image.source, 1, channels), DeepImage):
                 return decoded.span
         return None
 

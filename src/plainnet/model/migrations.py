@@ -25,7 +25,7 @@ def _model(old: Fields) -> Fields:
 def _settings(old: Fields) -> Fields:
     kept = ("weights", "seed", "images_per_pass", "device", "precision", "threads", "processes")
     config = {name: old[name] for name in kept if name in old} | old["options"]
-    config |= {"arch": old["architecture"], "recipe": old["recipe_name"]}
+    config |= {"arch": old["architecture"], "recipe": old["recipe_name"], "task": "classes"}
     recipe = old["recipe"] | _OPTIMISERS.get(old["recipe"]["optimiser"], {})
     return old | {"config": config, "recipe": recipe | {"copied_convs": 4 if config["recipe"] == "paper" else None}}
 

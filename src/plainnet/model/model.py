@@ -1,8 +1,9 @@
 """A network with its task, classes and preprocessing: predict with it, and save it."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from plainnet.arguments import type_checked
+from plainnet.data.dataset import Listing
 from plainnet.data.images import ImageSource
+from plainnet.data.known import imagenet_classes
+from plainnet.data.names import identity
 from plainnet.data.preprocessing import Preprocessing, from_rgb
+from plainnet.data.reading import Reading
+from plainnet.data.sources import DataSource, read_listing
 from plainnet.engine import accelerate
 from plainnet.errors import NotFiniteError, PlainnetError, check_choice
 from plainnet.files import user_path
@@ -88,6 +94,17 @@ class Model:
         check_layers(layers, table.size)
         return layers
 
+    def read_listing(self, located: DataSource, given: Reading) -> tuple[Listing, Reading]:
+        """As its run read data, unless the user says otherwise or this data cannot be read so."""
+        given = replace(given, channels=given.channels or self.preprocessing.channels)
+        remembered = self.provenance.reading.given() if self.provenance else {}
+        if given.label is not None or given.label_pattern is not None:
+            remembered = {name: value for name, value in remembered.items() if not name.startswith("label")}
+        if (reading := Reading(**remembered | given.given())) != given:
+            with suppress(PlainnetError):
+                return read_listing(located, reading), reading
+        return read_listing(located, given), given
+
     def trained_on(self) -> np.ndarray:
         """The digests of the training images that it remembers."""
         return self.provenance.trained_on() if self.provenance else np.zeros(0, np.uint64)
@@ -138,7 +155,16 @@ class Model:
     def indices(self, names: Sequence[str], owner: str = "The data") -> list[int]:
         """Classes are matched by name or wnid, never by position: other lists may be in another order or lack some."""
         spellings = ([name.replace(" ", "_") for name in self.classes], self.wnids or (), self.classes)
-        index = {name: label for spelling in spellings for label, name in enumerate(spelling)}
+        index = {identity(name): label for spelling in spellings for label, name in enumerate(spelling)}
+        index |= {name: label for label, name in enumerate(self.classes)}
+        if self.wnids == list(imagenet_classes()) and "1000" not in names:  # its order is fixed, and counts from 0
+            index |= {name: int(name) for name in names if re.fullmatch(r"[0-9]{1,3}|0[0-9]{3}", name)}
+        starts = {name: found[0] for name in names if self.wnids and (found := re.match(r"n\d{8}", name))}
+        index |= {
+            name: index[key]
+            for name in names
+            if name not in index and (key := starts.get(name, identity(name))) in index
+        }
         if (unknown := next((name for name in names if name not in index), None)) is not None:
             known = abridged(self.classes) + (f" (or by wnid, such as {self.wnids[0]})" if self.wnids else "")
             raise PlainnetError(f"{owner} has the class {unknown!r}, but the model's classes are: {known}.")
@@ -162,10 +188,9 @@ class Model:
 
     @type_checked("images")
     def predict(self, images: Images, top: int = 5) -> Prediction | list[Prediction]:
-        """The `top` likeliest classes of a path, PIL image or array. A list, batch or folder of them gives a list."""
+        """The `top` likeliest classes of a path, PIL image, array or tensor. Several, or any DATA, give a list."""
         predictions = list(self.predictions(images, top))
-        is_folder = isinstance(images, str | os.PathLike) and user_path(images).is_dir()
-        return predictions if is_folder or is_collection(images) else predictions[0]
+        return predictions if is_collection(images) else predictions[0]
 
     @type_checked("images")
     def predictions(

@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from plainnet.data.reading import Reading
 from plainnet.errors import PlainnetError
 from plainnet.nets.options import Options
 from plainnet.options import PRECISIONS, Runtime, option
@@ -18,14 +19,13 @@ _AUGMENTATIONS = ("shift", "cutout", "colour_noise", "colour_jitter")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(Options, Runtime):
+class Config(Reading, Options, Runtime):
     """None leaves the choice to `recipes.py`."""
 
     arch: str | None = option("NAME", "See `plainnet summary`. By default, chosen for you.")
     weights: str | os.PathLike[str] | None = option("MODEL", "Start from this model, or a shallower one.")
     head_only: bool = option("", "Quick: fit only the last layer, on cached features.", False)
     train_from: str | None = option("LAYER", "Fine-tune from this convolution on.")
-    task: str = option("NAME", "What the labels are.", "classes")
     recipe: str = option("NAME", "tuned, classic or paper.", "tuned", ("tuned", "classic", "paper"))
     epochs: int | None = option("N", "By default, the recipe's.", within=(1, _MANY))
     batch_size: int | None = option("N", "By default, the recipe's.", within=(2, _MANY))

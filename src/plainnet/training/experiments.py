@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from plainnet.arguments import type_checked
+from plainnet.data.findings import tell
+from plainnet.data.reading import Reading
 from plainnet.data.sources import DataSource, locate, read_dataset
 from plainnet.errors import NotFiniteError, PlainnetError
 from plainnet.files import user_path, write_file
@@ -28,7 +30,7 @@ from plainnet.training.train import resolved, start_run
 
 _VALIDATION_SHARE = 0.1  # `train`'s own 500 images would hide most differences
 _TRAINING_ERROR = 0.25  # the mark in the AlexNet paper's figure 1
-_FIXED = ("data", "seed", "out", "quiet", "validation", "split", "task")
+_FIXED = ("data", "seed", "out", "quiet", "validation", "split", *Reading.declarations())
 # These change nothing, or act only through the rows, the weights, the recipe and the preprocessing.
 _INDIRECT = ("threads", "weights", "split", "validation", "train_images", "train_from", "balance", "fit", "scale")
 
@@ -92,14 +94,14 @@ def compare(
     given = ({} if "split" in given else {"validation": _VALIDATION_SHARE}) | given
     configs = [Config.from_keywords(given | ({} if value is None else {setting: value})) for value in values]
     labels = [_label(None if v is None else getattr(c, setting)) for v, c in zip(values, configs, strict=True)]
-    location = locate(data)
+    located = locate(data)
     with silenced(quiet):
         configs = [resolved(config, explain=config is configs[0]) for config in configs]
         with computing(configs[0]):
-            dataset = read_dataset(location)
+            tell(dataset := read_dataset(located, configs[0].reading()))
 
         def set_up_arm(config: Config, seed: int) -> Setup:
-            setup = set_up(replace(config, seed=seed), location, dataset, *starting_point(config))
+            setup = set_up(replace(config, seed=seed), dataset, *starting_point(config))
             if "validation" not in setup.splits:
                 raise PlainnetError("A comparison is judged on validation images, and has none. Raise --validation.")
             return replace(setup, settings=replace(setup.settings, scores_test=False))
@@ -114,7 +116,7 @@ def compare(
             for label, config, own in zip(labels, configs, trials, strict=True):
                 say(f"{setting} = {label}, seed {seed} of 0 to {seeds - 1}")
                 setup = set_up_arm(config, seed)
-                own.append(_trial(setup, RunFolder(user_path(arms) / _name(setup))))
+                own.append(_trial(setup, located, RunFolder(user_path(arms) / _name(setup))))
         judged = judge(labels, trials)
         write_verdict(folder, setting, judged, trials)
         return Comparison(setting, judged, folder)
@@ -154,20 +156,20 @@ def _name(setup: Setup) -> str:
     return f"{setup.settings.config.arch}-{_hash(facts, setup.layers(), weights.digest(), rows)[:12]}"
 
 
-def _trial(setup: Setup, folder: RunFolder) -> Trial | None:
+def _trial(setup: Setup, data: DataSource, folder: RunFolder) -> Trial | None:
     """None for a run that diverged, which is a finding and no reason to stop."""
     try:
         if folder.is_finished():  # `resume` would load its model for nothing
             say(f"{folder.path} has already finished.")
         elif folder.settings_file.exists():
-            resume(folder.path, data=setup.settings.data)
+            resume(folder.path, data=data)
         else:
             with computing(setup.settings.config):
                 start_run(setup, folder)
     except NotFiniteError as error:
         say(str(error))
         return None
-    task = TASKS[setup.settings.config.task]
+    task = TASKS[setup.dataset.task]
     result = folder.read_result(task)
     return Trial(getattr(result, task.metric), result.images, folder.read_history())
 

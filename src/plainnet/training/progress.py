@@ -30,8 +30,7 @@ def announce(setup: Setup) -> None:
     config = setup.settings.config
     recipe = setup.settings.recipe
     skipped = f"; {len(dataset.skipped):,} skipped" if dataset.skipped else ""
-    groups = "" if dataset.groups is None else f", in {len(set(dataset.groups)):,} groups"
-    say("Images: " + ", ".join(f"{len(rows):,} {name}" for name, rows in setup.splits.items()) + groups + skipped)
+    say("Images: " + ", ".join(f"{len(rows):,} {name}" for name, rows in setup.splits.items()) + skipped)
     sizes = zip(dataset.classes, np.bincount(dataset.labels, minlength=len(dataset.classes)), strict=True)
     say(f"{len(dataset.classes):,} classes: " + abridged([f"{name} ({size:,})" for name, size in sizes]))
     choice = f"Training {config.arch} from scratch"

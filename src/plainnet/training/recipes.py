@@ -223,7 +223,7 @@ def recipe_for(
         recipe,
         augmentation=replace(replace(recipe.augmentation, **_given(config, recipe.augmentation)), mirror=mirror),
         symmetric=may_be_symmetric and mirror != "never" and config.symmetric is not False,
-        balanced=TASKS[config.task].is_uneven(dataset, rows) if config.balance is None else config.balance,
+        balanced=TASKS[dataset.task].is_uneven(dataset, rows) if config.balance is None else config.balance,
     )
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from plainnet import processes
 from plainnet.arguments import type_checked
-from plainnet.data.sources import DataSource, locate, read_dataset
+from plainnet.data.dataset import IN_MEMORY
+from plainnet.data.sources import DataSource, locate, read_dataset, read_listing
 from plainnet.devices import choose_device
 from plainnet.errors import PlainnetError
 from plainnet.files import user_path
@@ -30,10 +31,13 @@ def resume(
     quiet: bool = False,
 ) -> TrainedModel:
     """Carry a run on from where it was last saved. `data` says where the same data is now, if it has moved."""
+    located = None if data is None else locate(data)
     folder = RunFolder(user_path(run))
     settings = folder.read_settings()
     with silenced(quiet):
         if folder.is_finished():
+            if not isinstance(located, str | None):
+                read_listing(located, settings.config.reading())  # which refuses what is not data
             say(f"{folder.path} has already finished.")
             return folder.trained_model(str(choose_device(device or "cpu")))
         folder.check_resumable()
@@ -42,25 +46,27 @@ def resume(
             config = replace(config, threads=None)
         given = {"images_per_pass": images_per_pass, "device": device, "precision": precision, "threads": threads}
         config = resolve(replace(config, **{name: value for name, value in given.items() if value is not None}))  # type: ignore[arg-type]
+        if data is None and settings.data == IN_MEMORY:
+            raise PlainnetError("The run's data was in memory. Give it again: plainnet.resume(run, data=...).")
         if data is None and Path(settings.data).is_absolute() and not Path(settings.data).exists():
             raise PlainnetError(f"The run's data is no longer at {settings.data}. Say where it is with --data.")
         with computing(config):
-            _go_on(folder, replace(settings, config=config), settings.data if data is None else locate(data))
+            _go_on(folder, replace(settings, config=config), settings.data if located is None else located)
         return folder.trained_model(config.device)
 
 
-def _go_on(folder: RunFolder, settings: Settings, location: str) -> None:
-    dataset = read_dataset(location)
+def _go_on(folder: RunFolder, settings: Settings, located: DataSource) -> None:
+    dataset = read_dataset(located, settings.config.reading())
     recorded = folder.read_splits()
     if dataset.fingerprint() == settings.data_fingerprint:
         splits = recorded.checked(len(dataset.images), folder.splits_file)
     elif found := recorded.without_lost_tests(dataset, folder.splits_file):
         dataset, splits = found
     else:
-        raise PlainnetError(f"{location} is not the data that this run began on. Start a new run.")
+        raise PlainnetError(f"{dataset.location} is not the data that this run began on. Start a new run.")
     with folder.locked():
         setup = Setup(settings, dataset, splits, _starting_weights(folder, settings))
-        finish_run(setup, setup.load_images(location), folder)
+        finish_run(setup, setup.load_images(), folder)
 
 
 @processes.rank_zero_only

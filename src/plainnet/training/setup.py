@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from plainnet.data.dataset import UNSPLIT, Dataset
+from plainnet.data.dataset import IN_MEMORY, UNSPLIT, Dataset
 from plainnet.data.images import DECODING
 from plainnet.data.known import RUN_MARKER, are_wnids
 from plainnet.data.preprocessing import Preprocessing, choose_fit
+from plainnet.data.reading import KINDS_OF_TARGET
 from plainnet.data.splits import Split, fewer, make_splits
 from plainnet.data.store import Decoder, keep
 from plainnet.errors import PlainnetError, check_choice
@@ -42,7 +43,7 @@ class Settings:
     """Everything that decides a run's result, as settings.json holds it."""
 
     data: str
-    """A known name or an absolute path."""
+    """A known name, an absolute path, or IN_MEMORY."""
     data_fingerprint: str
     config: Config
     """With its network, device, threads and images per pass filled in."""
@@ -72,12 +73,13 @@ class Setup:
     def layers(self) -> list[Layer]:
         return _layers(self.settings.config, len(self.dataset.classes), self.start)
 
-    def load_images(self, source: str) -> dict[str, Sequence[np.ndarray]]:
+    def load_images(self) -> dict[str, Sequence[np.ndarray]]:
         """The training images at the largest scale that is used, and the validation images as they are seen."""
         dataset = self.dataset
+        source = "" if dataset.location == IN_MEMORY else dataset.location
         preprocessing = self.settings.preprocessing
         scale = self.settings.recipe.augmentation.stored_scale(preprocessing)
-        method = ascii((self.settings.data, preprocessing.fit, preprocessing.levels, DECODING))
+        method = ascii((self.settings.data, preprocessing.fit, preprocessing.levels, preprocessing.channels, DECODING))
         size = preprocessing.rescaled_bytes(dataset.sizes, scale)
         whole = Decoder(partial(preprocessing.rescale, scale=scale), f"{method} at {scale}", size, source)
         viewed = Decoder(preprocessing.view, f"{method}: {preprocessing.describe()}", 3 * preprocessing.size**2, source)
@@ -89,7 +91,7 @@ class Setup:
 
 def starting_point(config: Config) -> tuple[Model | None, Split | None]:
     """The weights and the split that `config` names. This and its network are checked before any image is read."""
-    check_choice("task", config.task, TASKS)
+    check_choice("task", config.task or "classes", {*TASKS, *KINDS_OF_TARGET})
     if config.arch is not None:
         unroll(vary(config.arch, config), 1)
     start = load_weights(config.weights)
@@ -114,8 +116,13 @@ def lasting_name(weights: ModelSource | None) -> str | None:
     return str(path.resolve()) if own_model_file(weights) or (path / RUN_MARKER).exists() else os.fspath(weights)
 
 
-def set_up(config: Config, data: str, dataset: Dataset, start: Model | None, split: Split | None) -> Setup:
+def set_up(config: Config, dataset: Dataset, start: Model | None, split: Split | None) -> Setup:
     """The mean and deviation of the training images are left to be measured."""
+    if dataset.task not in TASKS:
+        raise PlainnetError(
+            f"The labels are for {dataset.task}, which plainnet cannot train yet. For classes, use --task classes."
+        )
+    config = replace(config, task=dataset.task)
     if start is None and (public := _default_weights(config, dataset)):
         start = load_public(public)
         config = replace(config, weights=public)
@@ -129,7 +136,7 @@ def set_up(config: Config, data: str, dataset: Dataset, start: Model | None, spl
     config = _with_network(config, sizes, start)
     table = vary(str(config.arch), config)
     layers = _layers(config, len(dataset.classes), start)
-    preprocessing = replace(_preprocessing(config, table.size, sizes, start), levels=dataset.levels())
+    preprocessing = replace(_preprocessing(config, table.size, sizes, start), levels=dataset.levels()).read_as(config)
     if start is not None:
         preprocessing = replace(preprocessing, mean=start.preprocessing.mean, std=start.preprocessing.std)
     recipe = recipe_for(config, table, layers, dataset, splits["train"], start)
@@ -143,7 +150,7 @@ def set_up(config: Config, data: str, dataset: Dataset, start: Model | None, spl
         room = _SHARE_OF_A_CARD * torch.cuda.get_device_properties(config.device).total_memory
     images_per_pass = config.images_per_pass or math.ceil(room / summarise(layers, table.size).activation_bytes)
     settings = Settings(
-        data=data,
+        data=dataset.location,
         data_fingerprint=dataset.fingerprint(),
         config=replace(config, images_per_pass=images_per_pass),
         recipe=recipe,

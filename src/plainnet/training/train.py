@@ -21,6 +21,7 @@ from plainnet.analysis.report import write_report
 from plainnet.analysis.scoring import score
 from plainnet.arguments import type_checked
 from plainnet.data.batches import Batch, Batches
+from plainnet.data.findings import tell
 from plainnet.data.known import name_classes
 from plainnet.data.sources import DataSource, locate, read_dataset
 from plainnet.data.splits import Split, is_copy_of, pack_digests, unpack_digests
@@ -62,25 +63,31 @@ def train(
     Nothing is written until every image has been read.
     """
     config = Config.from_keywords(options)
-    location = locate(data)
+    located = locate(data)
     folder = None if out is None else RunFolder(user_path(out))
     with silenced(quiet), computing(config := resolved(config)):
         if folder is not None:
             folder.check_unused()
         start, split = starting_point(config)
-        setup = set_up(config, location, read_dataset(location), start, split)
+        tell(dataset := read_dataset(located, config.reading()))
+        setup = set_up(config, dataset, start, split)
         return start_run(setup, folder).trained_model(config.device)
 
 
 def resolved(config: Config, explain: bool = True) -> Config:
-    return replace(resolve(config, explain), weights=lasting_name(config.weights), split=lasting_name(config.split))
+    places = {
+        "weights": lasting_name(config.weights),
+        "split": lasting_name(config.split),
+        "images": config.reading().images,
+    }
+    return replace(resolve(config, explain), **places)  # type: ignore[arg-type]
 
 
 def start_run(setup: Setup, folder: RunFolder | None) -> RunFolder:
     """Train into `folder`, or else into a new one under runs/."""
     announce(setup)
     settings = setup.settings
-    images = setup.load_images(settings.data)
+    images = setup.load_images()
     if setup.start is None:
         fitted = settings.preprocessing.fitted_to(images["train"], settings.recipe.standardise)
         setup = replace(setup, settings=replace(settings, preprocessing=fitted))
@@ -137,7 +144,7 @@ class Trainer:
         for norm in net.layers(nn.BatchNorm2d).values():
             norm.momentum = recipe.norm_momentum
         self.frozen = nn.ModuleList(map(net.layer, recipe.frozen)).requires_grad_(False)
-        self.task = TASKS[config.task]
+        self.task = TASKS[setup.dataset.task]
         classes, wnids = name_classes(setup.dataset.classes)
         self.model = Model(net=net, task=self.task, classes=classes, wnids=wnids, preprocessing=settings.preprocessing)
         self.split = Split.of(setup.dataset, setup.splits)
@@ -407,6 +414,7 @@ class Trainer:
             epochs_planned=self.recipe.epochs,
             split=self.split,
             inherited=self.inherited,
+            reading=replace(self.config.reading(), images=None),
             curves={name: values for name, values in columns.items() if name.startswith(("train_", "validation_"))},
         )
         processes.rank_zero_only(self.model.write)(self.folder.model_file)

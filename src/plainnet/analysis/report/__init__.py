@@ -15,7 +15,7 @@ from torch import Tensor
 
 from plainnet.analysis.report import figures
 from plainnet.analysis.scoring import Outcomes
-from plainnet.data.splits import groups_in_both
+from plainnet.data.findings import describe_groups, findings
 from plainnet.files import write_file
 from plainnet.model import Model
 from plainnet.options import Runtime
@@ -32,23 +32,9 @@ def table_beside(report: Path) -> Path:
     return report.with_name(f"{report.stem}.predictions.csv")
 
 
-def write_report(
-    path: Path,
-    model: Model,
-    outcomes: Outcomes,
-    splits: Mapping[str, np.ndarray],
-    settings: Mapping[str, Any],
-    runtime: Runtime,
-    training_batch: Tensor | None = None,
-) -> None:
-    """`model` is the one whose curves, filters and Grad-CAM are shown."""
+def render(template: str, **values: Any) -> str:
     import jinja2
 
-    own = import_module(f"{__name__}.{model.task.name}")
-    write_table(table_beside(path), own.table_rows(model, outcomes))
-    dataset = outcomes.dataset
-    spread = outcomes.rows[np.linspace(0, len(outcomes.rows) - 1, min(_BATCH_SHOWN, len(outcomes.rows))).astype(int)]
-    batch = figures.views(model, dataset, spread)[1] if training_batch is None else training_batch
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."),
         autoescape=True,
@@ -59,7 +45,26 @@ def write_report(
     )
     environment.filters["percent"] = lambda share: "n/a" if np.isnan(share) else f"{share:.1%}"
     environment.filters["count"] = "{:,}".format
-    page = environment.get_template(f"{model.task.name}.html").render(
+    return environment.get_template(template).render(values)
+
+
+def write_report(
+    path: Path,
+    model: Model,
+    outcomes: Outcomes,
+    splits: Mapping[str, np.ndarray],
+    settings: Mapping[str, Any],
+    runtime: Runtime,
+    training_batch: Tensor | None = None,
+) -> None:
+    """`model` is the one whose curves, filters and Grad-CAM are shown."""
+    own = import_module(f"{__name__}.{model.task.name}")
+    write_table(table_beside(path), own.table_rows(model, outcomes))
+    dataset = outcomes.dataset
+    spread = outcomes.rows[np.linspace(0, len(outcomes.rows) - 1, min(_BATCH_SHOWN, len(outcomes.rows))).astype(int)]
+    batch = figures.views(model.preprocessing, dataset, spread)[1] if training_batch is None else training_batch
+    page = render(
+        f"{model.task.name}.html",
         model=model,
         score=outcomes.score,
         table=table_beside(path).name,
@@ -71,7 +76,8 @@ def write_report(
         batch_is_augmented=training_batch is not None,
         skipped=dataset.skipped,
         duplicates=_duplicates(outcomes, splits),
-        shared_groups=groups_in_both(dataset, splits.get("train", outcomes.rows[:0]), outcomes.rows),
+        findings=[each for each in findings(dataset) if each.kind not in ("unreadable", "copies")],
+        groups=describe_groups(dataset),
         most_listed=_MOST_LISTED,
         settings=dict(_flatten(settings)),
         versions={"python": platform.python_version()} | {name: version(name) for name in _PACKAGES},

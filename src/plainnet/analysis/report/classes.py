@@ -85,7 +85,7 @@ def _mistakes(model: Model, outcomes: Outcomes, runtime: Runtime) -> list[dict[s
     predicted = outcomes.outputs.argmax(1)
     wrong = np.flatnonzero(predicted != outcomes.targets)
     worst = wrong[np.argsort(outcomes.outputs[wrong, outcomes.targets[wrong]], kind="stable")[:_MISTAKES]]
-    is_there, pixels = figures.views(model, outcomes.dataset, outcomes.rows[worst])
+    is_there, pixels = figures.views(model.preprocessing, outcomes.dataset, outcomes.rows[worst])
     if not (worst := worst[is_there]).size:
         return []
     exact = replace(runtime, precision="exact")

@@ -13,8 +13,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from plainnet.data.dataset import Dataset
+from plainnet.data.preprocessing import Preprocessing
 from plainnet.errors import ChangedImageError
-from plainnet.model import Model
 from plainnet.nets.network import Network
 
 _SMALLEST_TILE = 48
@@ -48,14 +48,14 @@ def _embed_figure(figure: Any) -> str:
     return _data_url("image/svg+xml", content)
 
 
-def views(model: Model, dataset: Dataset, rows: np.ndarray) -> tuple[np.ndarray, Tensor]:
+def views(preprocessing: Preprocessing, dataset: Dataset, rows: np.ndarray) -> tuple[np.ndarray, Tensor]:
     """Which of the images are still there, and their pixels. The others are black."""
-    size = model.preprocessing.size
+    size = preprocessing.size
     is_there = np.zeros(len(rows), bool)
     pixels = np.zeros((len(rows), size, size, 3), np.uint8)
     for index, image in enumerate(dataset.select(rows)):
         with suppress(ChangedImageError):
-            pixels[index] = model.preprocessing.view(image)
+            pixels[index] = preprocessing.view(image)
             is_there[index] = True
     return is_there, torch.from_numpy(pixels)
 

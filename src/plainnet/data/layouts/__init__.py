@@ -1,54 +1,47 @@
 """One reader for each way that labelled images are laid out in files."""
 
-import posixpath
+from dataclasses import replace
 from pathlib import Path
 
-from plainnet.data.dataset import Listing
-from plainnet.data.layouts import cifar, folders, idx, imagenet, parquet, table
-from plainnet.data.tree import Tree
+from plainnet.data.dataset import Listing, finding
+from plainnet.data.images import name_of
+from plainnet.data.layouts import arrays, cifar, idx, imagenet, loose, parquet, table
+from plainnet.data.layouts.lookup import has_image_suffix
+from plainnet.data.reading import Reading
+from plainnet.data.tree import Tree, read_tree
 from plainnet.errors import PlainnetError
 
 
-def read_layout(tree: Tree, origin: Path) -> Listing:
-    """Packed layouts are known by their file names, at any depth. Then come class folders, and a label table."""
+def read_layout(path: Path, reading: Reading) -> Listing:
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    if suffix == ".npz":
+        return arrays.read_npz(path, str(path), reading)
+    if suffix == ".parquet" and (shards := parquet.find_shards({(path.name,): path})):
+        return parquet.read(shards, path, reading, is_alone=True)
+    if suffix in table.SUFFIXES:
+        return loose.read_table_file(path, reading)
+    listing = _read_tree(read_tree(path, hidden := list[str]()), path, reading)
+    passed = [finding("left out", "Hidden, and so left out", hidden, "folder")] if hidden else []
+    return replace(listing, findings=listing.findings + passed)
+
+
+def _read_tree(tree: Tree, origin: Path, reading: Reading) -> Listing:
+    """Packed layouts are known by their files, at any depth. All else is loose images."""
     if photos := imagenet.in_class_folders(tree, origin):
-        return folders.read(photos, origin)
-    found = {
-        parts[:-1]: layout
-        for layout in (parquet, idx, cifar)
-        for parts in tree
-        if layout.FILE_NAME.fullmatch(parts[-1])
-    }
-    if len(found) > 1:
-        places = ", ".join(str(origin.joinpath(*folder)) for folder in found)
-        raise PlainnetError(f"{origin} holds more than one data set. Give one of: {places}.")
+        return loose.read(photos, origin, reading)
+    others = {parts: file for parts, file in tree.items() if not has_image_suffix(parts[-1])}
+    found = {parts[:-1]: layout for layout in (idx, cifar) for parts in others if layout.FILE_NAME.fullmatch(parts[-1])}
+    shards = parquet.find_shards(others)
+    packs = [parts for parts in others if parts[-1].lower().endswith(".npz")] if len(others) > len(tree) - 10 else []
+    places = [*found, *packs, *[parts[:-1] for parts in shards][:1]]
+    if len(places) > 1:
+        names = ", ".join(str(origin.joinpath(*parts)) for parts in places[:10])
+        raise PlainnetError(f"{origin} holds more than one data set. Give one of: {names}.")
+    if shards:
+        return parquet.read(shards, origin, reading, is_alone=len(tree) == 1)
+    if packs:
+        return arrays.read_npz(tree[packs[0]], name_of(tree[packs[0]]), reading)
     if not found:
-        return _read_loose_images(tree, origin)
+        return loose.read(tree, origin, reading)
     folder, layout = found.popitem()
-    return layout.read({parts[-1]: file for parts, file in tree.items() if parts[:-1] == folder})
-
-
-def _read_loose_images(tree: Tree, origin: Path) -> Listing:
-    """Class folders, unless they give no labels and there is a table at the top that does."""
-    try:
-        listing = folders.read(tree, origin)
-    except PlainnetError:
-        if labelled := _read_own_table(tree, origin):
-            return labelled
-        raise
-    return listing if len(listing.classes) > 1 else _read_own_table(tree, origin) or listing
-
-
-def _read_own_table(tree: Tree, origin: Path) -> Listing | None:
-    top = min(map(len, tree), default=0)
-    tables = [parts for parts, file in tree.items() if len(parts) == top and table.is_label_table(file)]
-    if len(tables) > 1:
-        raise PlainnetError(
-            f"{origin} holds several label tables ({tables[0][-1]}, {tables[1][-1]}). Give one of them."
-        )
-    if not tables:
-        return None
-    folder = tables[0][:-1]
-    return table.read(
-        tree[tables[0]], lambda path: tree.get(tuple(posixpath.normpath("/".join((*folder, path))).split("/")))
-    )
+    return layout.read({parts[-1]: file for parts, file in others.items() if parts[:-1] == folder})

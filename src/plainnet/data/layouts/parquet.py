@@ -1,4 +1,4 @@
-"""Hugging Face's parquet shards: a column of image files, a column of labels, and class names in the metadata."""
+"""Hugging Face's parquet shards: a column of image files, others as in any table, and class names in the metadata."""
 
 import io
 import json
@@ -7,55 +7,91 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
-from plainnet.data.dataset import SPLIT_SPELLINGS, UNSPLIT, Listing, Part, join_parts
+import numpy as np
+
+from plainnet.data.dataset import Listing
 from plainnet.data.images import Encoded, name_of
 from plainnet.data.known import wnids_for
-from plainnet.data.tree import File, check_unpacked_size, stamp_of
+from plainnet.data.layouts.assembly import Entries, assemble
+from plainnet.data.layouts.columns import find_roles
+from plainnet.data.layouts.table import Table, cell_text
+from plainnet.data.names import split_of
+from plainnet.data.reading import Reading
+from plainnet.data.tree import File, Tree, check_unpacked_size, stamp_of
 from plainnet.errors import PlainnetError
-from plainnet.terminal import say
 
-FILE_NAME = re.compile(r".+\.parquet")
 MOST_BYTES_HELD = 512 << 20
 _reading = threading.Lock()
 _SHARD = re.compile(r"(.+)-(\d+)-of-(\d+).*")
 
 
-def read(files: dict[str, File]) -> Listing:
-    shards = {name: file for name, file in files.items() if FILE_NAME.fullmatch(name)}
-    splits = {name: SPLIT_SPELLINGS.get(re.split(r"[-_.]", name.lower())[0], UNSPLIT) for name in shards}
-    if len(set(splits.values())) > 1 and UNSPLIT in splits.values():
-        stray = next(name for name in shards if splits[name] == UNSPLIT)
-        raise PlainnetError(f"The name of {name_of(shards[stray])} does not begin with train, validation or test.")
-    if len(files) > 1:  # one shard, given by itself, is what was meant
-        _check_complete(shards)
-    order = sorted(shards, key=lambda name: (splits[name] != "train", splits[name], name))
+def find_shards(tree: Tree) -> Tree:
+    """The parquet files that hold images. Any others are tables that name them."""
+    return {
+        parts: file for parts, file in tree.items() if parts[-1].endswith(".parquet") and _Shard(file).image_columns
+    }
+
+
+def read(shards: Tree, origin: Path, reading: Reading, is_alone: bool) -> Listing:
+    splits = {parts: next(filter(None, map(split_of, reversed(parts))), None) for parts in shards}
+    if len(sets := {tuple(part for part in parts[:-1] if not split_of(part)) for parts in shards}) > 1:
+        places = ", ".join(str(origin.joinpath(*folder)) for folder in sorted(sets))
+        raise PlainnetError(f"{origin} holds more than one data set. Give one of: {places}.")
+    if any(splits.values()) and (stray := next((parts for parts in shards if not splits[parts]), None)):
+        raise PlainnetError(f"The name of {name_of(shards[stray])} does not say train, validation or test.")
+    if not is_alone:  # one shard, given by itself, is what was meant
+        _check_complete({"/".join(parts): file for parts, file in shards.items()})
+    order = sorted(shards, key=lambda parts: (splits[parts] != "train", splits[parts], parts))
     stored = sum(file.stat().st_size for file in shards.values() if isinstance(file, Path))
-    tables = {name: _Shard(shards[name], held=stored <= MOST_BYTES_HELD) for name in order}
-    unlabelled = [name for name, table in tables.items() if splits[name] == "test" and set(table.labels) == {-1}]
-    if 0 < len(unlabelled) < len(tables):  # as ImageNet's are
-        say("The test shards have no labels, so they are left out.")
-        tables = {name: table for name, table in tables.items() if name not in unlabelled}
+    first, *_ = opened = [_Shard(shards[parts]).load(reading, held=stored <= MOST_BYTES_HELD) for parts in order]
+    if any(shard.class_names != first.class_names for shard in opened):
+        raise PlainnetError(f"The shards beside {first.name} list different classes.")
 
-    declared = {table.classes for table in tables.values()}
-    if len(declared) > 1:
-        raise PlainnetError(f"The shards beside {name_of(shards[order[0]])} list different classes.")
-    classes = declared.pop()
-    if classes is None:  # the labels are their own names
-        values = sorted({label for table in tables.values() for label in table.labels}, key=_natural_order)
-        classes = tuple(map(str, values))
-        index = {value: label for label, value in enumerate(values)}
-        for table in tables.values():
-            table.labels = [index[value] for value in table.labels]
-    return join_parts(classes, [Part(t.name, splits[name], t.images, t.labels) for name, t in tables.items()])
+    headings = list(dict.fromkeys(chain(*(shard.columns for shard in opened))))
+    columns = [
+        list(chain(*(shard.columns.get(name, [""] * len(shard.images)) for shard in opened))) for name in headings
+    ]
+    images = list(chain(*(shard.images for shard in opened)))
+    if not images or not headings:
+        raise PlainnetError(
+            f"{first.name} is not a table of labelled images: it has no {'labels' if images else 'rows'}."
+        )
+    roles = find_roles(Table(first.name, headings, list(columns)), reading)
+    if roles.labels is None:
+        raise PlainnetError(roles.doubt)
+    declared = [splits[parts] for parts, shard in zip(order, opened, strict=True) for _ in shard.images]
+    entries = Entries(images=images, paths=[image.name for image in images], labels=roles.labels, groups=roles.groups)
+    entries.splits = declared if any(declared) else roles.splits
+    entries.findings = roles.findings
+    if (names := first.class_names.get(roles.labels.headings[0])) is None:
+        return _in_order(
+            listing := assemble(entries, reading), sorted(listing.classes, key=_natural_order), listing.classes
+        )
+    if len(set(names)) < len(names):
+        raise PlainnetError(f"{first.name} lists the class {Counter(names).most_common(1)[0][0]!r} twice.")
+    numbers = [str(number) for number in range(len(names))]
+    if unknown := set(roles.labels.cells) - {*numbers, "", "-1"}:
+        raise PlainnetError(f"{first.name} has the label {min(unknown)}, but its classes are 0 to {len(names) - 1}.")
+    entries.labels = roles.labels._replace(cells=["" if cell == "-1" else cell for cell in roles.labels.cells])
+    listing = assemble(entries, replace(reading, task=reading.task or "classes"))
+    return replace(_in_order(listing, numbers, listing.classes), classes=names) if listing.targets is None else listing
 
 
-def _natural_order(label: int | str) -> tuple[bool, int | str]:
-    return isinstance(label, str), label
+def _natural_order(name: str) -> tuple[int, str]:
+    return len(name) if name.isdecimal() else 1 << 30, name
+
+
+def _in_order(listing: Listing, order: list[str], classes: tuple[str, ...]) -> Listing:
+    if listing.targets is not None:
+        return listing
+    places = {name: place for place, name in enumerate(order)}
+    return replace(listing, classes=tuple(order), labels=np.array([places[name] for name in classes])[listing.labels])
 
 
 def _check_complete(shards: dict[str, File]) -> None:
@@ -70,39 +106,55 @@ def _check_complete(shards: dict[str, File]) -> None:
 
 
 class _Shard:
-    """Its labels are read at once. Its images are too if it is to be `held`, and else a row group at a time."""
-
-    def __init__(self, file: File, held: bool) -> None:
-        import pyarrow
-
+    def __init__(self, file: File) -> None:
         self.file = file
         self.name = name_of(file)
         with self.opened() as shard:
+            self.image_columns = [column.name for column in shard.schema_arrow if self._holds_files(shard, column)]
+
+    @staticmethod
+    def _holds_files(shard: Any, column: Any) -> bool:
+        import pyarrow
+
+        if not pyarrow.types.is_struct(column.type) or column.type.get_field_index("bytes") < 0:
+            return column.type in (pyarrow.binary(), pyarrow.large_binary())
+        if column.type.get_field_index("path") < 0 or not shard.metadata.num_rows:
+            return True
+        first = next(shard.iter_batches(1, columns=[f"{column.name}.path"]))[0][0].as_py() or {}
+        return not first.get("path") or next(shard.iter_batches(1, columns=[column.name]))[0][0]["bytes"].is_valid
+
+    def load(self, reading: Reading, held: bool) -> "_Shard":
+        """Its images are read at once if they are to be `held`, and else a row group at a time."""
+        import pyarrow
+
+        chosen = [name for name in self.image_columns if name in ([reading.path] if reading.path else ["img", "image"])]
+        if len(chosen := chosen or self.image_columns * (reading.path is None)) != 1:
+            raise self._not_images(f"say with --path which of {', '.join(self.image_columns)} holds the images")
+        self.image_column = chosen[0]
+        with self.opened() as shard:
             schema = shard.schema_arrow
-            self.image_column = next((column for column in ("img", "image") if column in schema.names), None)
-            label_column = next((column for column in ("label", "fine_label") if column in schema.names), None)
-            if self.image_column is None or label_column is None:
-                raise self._not_images(
-                    f"it needs the columns img or image, and label or fine_label, but has {schema.names}"
-                )
-            kind = schema.field(self.image_column).type
-            if not pyarrow.types.is_struct(kind) or kind.get_field_index("bytes") < 0:
-                raise self._not_images(f"its column {self.image_column} holds {kind}, not Hugging Face's images")
             groups = [shard.metadata.row_group(index) for index in range(shard.num_row_groups)]
             check_unpacked_size(f"A row group of {self.name}", max((g.total_byte_size for g in groups), default=0))
-            self.labels = shard.read([label_column])[0].to_pylist()
             self.starts = [0, *accumulate(group.num_rows for group in groups)]
-            if len(self.labels) != self.starts[-1]:
-                raise ValueError("its rows do not add up")
-            for row, label in enumerate(self.labels):
-                if not isinstance(label, int | str):
-                    raise self._not_images(f"row {row} lacks a label that is a name or a whole number")
-            metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-            names = metadata.get("info", {}).get("features", {}).get(label_column, {}).get("names")
-            is_numbered = pyarrow.types.is_integer(schema.field(label_column).type)
-            self.classes = wnids_for(tuple(map(str, names))) if names and is_numbered else None
+            others = [
+                column.name
+                for column in schema
+                if column.name not in self.image_columns and not pyarrow.types.is_struct(column.type)
+            ]
+            self.columns = {
+                name: list(map(cell_text, values)) for name, values in shard.read(others).to_pydict().items()
+            }
+            if any(len(cells) != self.starts[-1] for cells in self.columns.values()) or not others:
+                raise self._not_images("it has no labels") if not others else ValueError("its rows do not add up")
+            features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+            numbered = [
+                name for name in others if pyarrow.types.is_integer(schema.field(name).type) and name in features
+            ]
+            self.class_names = {
+                name: wnids_for(tuple(map(str, names))) for name in numbered if (names := features[name].get("names"))
+            }
             places = [(index, row) for index, group in enumerate(groups) for row in range(group.num_rows)]
-            stamp = "" if held or not isinstance(file, Path) else stamp_of(file)
+            stamp = "" if held or not isinstance(self.file, Path) else stamp_of(self.file)
             contents = [self.read(shard, index) for index in range(len(groups))] if not stamp else []
         self.images = [
             Encoded(f"{self.name}, row {number}", partial(self._image, group, row), f"{stamp} {number}")
@@ -110,6 +162,7 @@ class _Shard:
             else Encoded(f"{self.name}, row {number}", contents[group][row])
             for number, (group, row) in enumerate(places)
         ]
+        return self
 
     @contextmanager
     def opened(self) -> Iterator[Any]:
@@ -121,14 +174,23 @@ class _Shard:
                 yield pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True)
         except PlainnetError:
             raise
-        except (pyarrow.ArrowException, OSError, ValueError, LookupError, AttributeError, TypeError) as error:
+        except (
+            pyarrow.ArrowException,
+            OSError,
+            ValueError,
+            LookupError,
+            AttributeError,
+            TypeError,
+            StopIteration,
+        ) as error:
             raise PlainnetError(f"{self.name} is damaged, or is not parquet ({str(error).strip()}).") from error
 
     def _not_images(self, reason: str) -> PlainnetError:
         return PlainnetError(f"{self.name} is not a table of labelled images: {reason}.")
 
     def read(self, shard: Any, group: int) -> list[bytes]:
-        contents = shard.read_row_group(group, [self.image_column]).flatten()[f"{self.image_column}.bytes"].to_pylist()
+        table = shard.read_row_group(group, [self.image_column]).flatten()
+        contents = table[f"{self.image_column}.bytes" if table.column_names != [self.image_column] else 0].to_pylist()
         if len(contents) != self.starts[group + 1] - self.starts[group]:
             raise ValueError("its rows do not add up")
         for row, content in enumerate(contents, self.starts[group]):
