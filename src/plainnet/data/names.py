@@ -23,6 +23,7 @@ SUBJECT = re.compile(
     r"(patient|subject|participant|person|individual|donor|animal|mouse|plant|specimen|lesion|case|study|exam|series|scan"
     r"|slide|video|sequence|session)"
 )
+_DECIMAL = re.compile(r"(-?\d+)[.,](\d*?)0*")
 _MISSING = {
     "",
     "na",
@@ -77,7 +78,7 @@ def as_number(text: str) -> float | None:
 def identity(name: str) -> str:
     """The same for `Benign` and `benign`, and for `1` and `1.0`. Single letters keep their case."""
     name = tidy(name)
-    if decimal := re.fullmatch(r"(-?\d+)[.,](\d*?)0*", name):
+    if decimal := _DECIMAL.fullmatch(name):
         return f"{decimal[1]}.{decimal[2]}".rstrip(".")
     return name if len(name) == 1 else name.casefold()
 

@@ -104,7 +104,10 @@ def _find_groups(
         heading = bare(table.headings[index])
         is_subject = re.fullmatch(rf"{SUBJECT.pattern}s?{_IDENTIFIER}?", heading) is not None
         is_identifier = (
-            heading == "group" or words(table.headings[index])[-1:] in (["id"], ["uid"]) or _look_like_ids(values)
+            is_subject
+            or heading == "group"
+            or words(table.headings[index])[-1:] in (["id"], ["uid"])
+            or _look_like_ids(values)
         )
         is_coarse = _COARSE.fullmatch(heading) and (
             heading.removesuffix("id") != "group" or len(values) < FEWEST_GROUPS

@@ -53,16 +53,22 @@ class Finder:
         return self.list_images()
 
     def file(self, key: str) -> File:
+        return self.files([key])[0]
+
+    def files(self, keys: Iterable[str]) -> list[File]:
         known = vars(self).get("images", {})
-        return known[key] if key in known or self.root is None else self.root / key
+        root = str(self.root)  # quicker to join than a Path
+        return [known[key] if key in known or self.root is None else Path(root, key) for key in keys]
 
     def beside(self, folder: str, cells: Iterable[str]) -> list[str | None]:
         """The key of each cell, as a path from `folder`."""
         keys = []
+        latest = None
         for cell in cells:
             inner, slash, name = cell.replace("\\", "/").rpartition("/")
-            prefix, names = self._inside(folder, inner or slash)
-            found = name if name in names and names[name] == name else names.get(fold(name))
+            if (inner or slash) != latest:
+                prefix, names = self._inside(folder, latest := inner or slash)
+            found = names.get(name) or names.get(fold(name))
             keys.append(found and prefix + found)
         return keys
 
@@ -79,7 +85,9 @@ class Finder:
             if posixpath.isabs(place) or ":" in place:  # so that another table's relative path has the same key
                 with suppress(ValueError):
                     prefix = f"{Path(place).relative_to(self.root).as_posix()}/".removeprefix("./")
-        return prefix, {fold(name): name for name in names} | {name: name for name in names}
+        spellings = {folded: name for name in names if (folded := fold(name)) != name}
+        spellings.update(zip(names, names, strict=True))
+        return prefix, spellings
 
     @cached_property
     def _by_folder(self) -> dict[str, list[str]]:

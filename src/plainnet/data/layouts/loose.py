@@ -273,7 +273,7 @@ def _assemble(
     if len(declared) < 2 and not told.has_split_column and (reading.label_pattern or not from_paths):
         splits = []  # a folder called train, beside unlabelled test images, declares nothing
     entries = Entries(
-        images=[finder.file(key) for key in keys],
+        images=finder.files(keys),
         paths=keys,
         labels=labels,
         from_paths=from_paths,

@@ -130,7 +130,7 @@ def check_text(table: Table, column: int) -> None:
 def images_in(table: Table, finder: Finder) -> list[File]:
     """One for each row that names any, whether it is there or not."""
     cells = table.columns[table.path_column]
-    return [finder.file(key or cell) for key, cell in zip(table.keys, cells, strict=True) if cell]
+    return finder.files(key or cell for key, cell in zip(table.keys, cells, strict=True) if cell)
 
 
 def no_files_named(table: Table, reading: Reading) -> PlainnetError:
