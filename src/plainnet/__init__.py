@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from plainnet.analysis.inspection import inspect
     from plainnet.analysis.lpips import LPIPS
     from plainnet.analysis.perceptual import PerceptualLoss
+    from plainnet.analysis.similar import similar
     from plainnet.data.images import read_image
     from plainnet.engine import accelerate
     from plainnet.model import Model, load
@@ -35,6 +36,7 @@ __all__ = [
     "load",
     "read_image",
     "resume",
+    "similar",
     "train",
 ]
 
@@ -53,6 +55,7 @@ _HOMES = {
     "load": "model",
     "read_image": "data.images",
     "resume": "training.resume",
+    "similar": "analysis.similar",
     "train": "training.train",
 }
 

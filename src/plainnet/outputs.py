@@ -1,14 +1,19 @@
 """The files that a user asks for by name. One is replaced only if plainnet made it."""
 
 import hashlib
+import io
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from plainnet.cache import SOURCE_FILE, cache_folder
 from plainnet.errors import PlainnetError
 from plainnet.files import user_path
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 MAKER = "plainnet"
 # How each kind of plainnet's files begins.
@@ -53,6 +58,15 @@ def is_ours(path: Path, kind: str) -> bool:
         return (_record_of(path) / "sha256").read_bytes() == _digest(path)
     with path.open("rb") as file:
         return re.match(_OPENINGS[kind], file.read(_OPENING_BYTES), re.DOTALL) is not None
+
+
+def as_png(picture: "Image.Image") -> bytes:
+    """Marked as ours, so that it may be replaced, and is never taken for data."""
+    from PIL import PngImagePlugin
+
+    (notes := PngImagePlugin.PngInfo()).add_text("Software", MAKER)
+    picture.save(content := io.BytesIO(), "PNG", pnginfo=notes)
+    return content.getvalue()
 
 
 def remember_table(path: Path) -> None:

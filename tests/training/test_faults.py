@@ -20,7 +20,6 @@ from samples import make_images, snapshot, write_folders
 import plainnet
 from plainnet import PlainnetError, terminal
 from plainnet.training import interruptions
-from plainnet.training import train as training
 from plainnet.training.run_folder import RunFolder
 from plainnet.training.train import Trainer
 
@@ -131,7 +130,7 @@ def test_an_older_checkpoint_leaves_the_model_until_it_has_caught_up(stopped, ph
     shutil.copy("run/model.safetensors", "later")
     for step, job in ((2, partial(train, photos, out="early")), (4, partial(plainnet.resume, "run"))):
         with monkeypatch.context() as patches, pytest.raises(SystemExit):
-            patches.setattr(training, "_SECONDS_BETWEEN_SAVES", -1)
+            patches.setattr(interruptions, "_SECONDS_BETWEEN_SAVES", -1)
             during_step(patches, step, sys.exit)
             job()
         shutil.copy("early/checkpoint.safetensors", "run")
@@ -213,7 +212,7 @@ def test_the_time_left_leaves_out_compiling(photos, monkeypatch, capsys):
 
 
 def test_long_epochs_are_saved_by_the_clock(photos, unbroken, monkeypatch):
-    monkeypatch.setattr(training, "_SECONDS_BETWEEN_SAVES", -1)
+    monkeypatch.setattr(interruptions, "_SECONDS_BETWEEN_SAVES", -1)
     during_step(monkeypatch, 6, sys.exit)
     with pytest.raises(SystemExit):
         train(photos, out="run")

@@ -1,29 +1,29 @@
 """Grad-CAM (Selvaraju et al., 2017): where in an image the evidence for a class lies."""
 
-import io
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from PIL import Image, PngImagePlugin
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from plainnet.arguments import type_checked
-from plainnet.data.images import ImageSource
-from plainnet.errors import PlainnetError, UnknownLevelsError
+from plainnet.errors import PlainnetError, UnknownLevelsError, UnreadableImageError
 from plainnet.files import write_file
 from plainnet.model import Model
-from plainnet.model.infer import expand, levels_of, with_levels
+from plainnet.model.infer import Named, expand, is_collection, levels_of, with_levels
 from plainnet.model.loading import ModelSource, as_model
+from plainnet.model.model import Images
 from plainnet.nets.layers import ACTIVATIONS, output_shapes
 from plainnet.nets.taps import Taps
 from plainnet.options import Runtime
-from plainnet.outputs import MAKER, output_path
+from plainnet.outputs import as_png, output_path
 from plainnet.parallel import shared
+from plainnet.terminal import warn
 
 _SMALLEST_MAP = 4
 _SMALLEST_PICTURE = 224
@@ -33,7 +33,10 @@ _SMALLEST_PICTURE = 224
 class Explanation:
     label: str
     index: int
-    probability: float
+    probability: float | None = None
+    value: float | None = None
+    """In place of the probability, for a regression."""
+    path: str | None = None
     layer: str
     pixels: np.ndarray = field(repr=False)
     """What the network saw: uint8 (size, size, 3)."""
@@ -53,33 +56,59 @@ class Explanation:
     @type_checked()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `picture()` as a PNG file."""
-        (notes := PngImagePlugin.PngInfo()).add_text("Software", MAKER)
-        self.picture().save(content := io.BytesIO(), "PNG", pnginfo=notes)
-        write_file(output_path(path, ".png", "The picture's name"), content.getvalue())
+        write_file(output_path(path, ".png", "The picture's name"), as_png(self.picture()))
+
+    def _repr_png_(self) -> bytes:
+        """For a notebook."""
+        return as_png(self.picture())
 
 
 @type_checked("image")
 def explain(
     model: Model | ModelSource,
-    image: ImageSource,
+    image: Images,
     *,
     label: str | int | None = None,
     layer: str | None = None,
     precision: str = "exact",
     threads: int | None = None,
-) -> Explanation:
-    """The evidence for `label` (a name, wnid or index; by default the likeliest class) in the maps of `layer`."""
-    model = as_model(model)
-    images = expand(image)
-    if len(images) != 1 or images[0].in_folder:
-        raise PlainnetError("explain takes one image, not a folder or a list.")
-    labels = None if label is None else torch.tensor([_index(model, label)])
-    runtime = Runtime(precision=precision, threads=threads)
-    try:
-        pixels = model.preprocessing.pixels([image := images[0].source])
-    except UnknownLevelsError:
-        pixels = with_levels(model, levels_of(images, runtime)).preprocessing.pixels([image])
-    return explain_batch(model, pixels, labels, layer, runtime)[0]
+) -> Explanation | list[Explanation]:
+    """The evidence for `label` (a name, wnid or index; by default the likeliest class) in the maps of `layer`.
+
+    Several images, or a folder, give a list.
+    """
+    found = list(
+        explanations(as_model(model), expand(image), label, layer, Runtime(precision=precision, threads=threads))
+    )
+    return found if is_collection(image) else found[0]
+
+
+def explanations(
+    model: Model, images: list[Named], label: str | int | None, layer: str | None, runtime: Runtime
+) -> Iterator[Explanation]:
+    """One at a time. A file in a folder that cannot be read is skipped."""
+    index = None if label is None else _index(model, label)
+    layer = _choose_layer(model, layer)
+    model = replace(model, single_use=model.single_use and len(images) == 1)
+
+    def view(image: Named) -> Tensor:
+        nonlocal model
+        try:
+            return model.preprocessing.pixels([image.source])
+        except UnknownLevelsError:
+            model = with_levels(model, levels_of(images, runtime, model.preprocessing.channels))
+            return model.preprocessing.pixels([image.source])
+
+    for image in images:
+        try:
+            pixels = view(image)
+        except UnreadableImageError as error:
+            if not image.in_folder:
+                raise
+            warn(f"Skipped {error.name}: {error.reason}.")
+        else:
+            labels = None if index is None else torch.tensor([index])
+            yield replace(explain_batch(model, pixels, labels, layer, runtime)[0], path=image.path)
 
 
 def explain_batch(
@@ -87,23 +116,24 @@ def explain_batch(
 ) -> list[Explanation]:
     """Gradients go only as far as the layer's maps, so the weights may be frozen and are left as they were."""
     layer = _choose_layer(model, layer)
-    taps = model.accelerated(Taps(model.net, [layer, list(model.net.layers(nn.Module))[-1]]), runtime, len(pixels))
-    before, after = taps.stretches.values()
+    last = list(model.net.layers(nn.Module))[-1]
+    taps = model.accelerated(Taps(model.net, [layer, last]), runtime, len(pixels))
     with torch.inference_mode(False), model.inference(runtime), shared(_frozen, model.net):
-        maps = before(model.inputs(pixels)).requires_grad_()
         with torch.enable_grad():
-            logits = model.checked(after(maps))
-            labels = logits.argmax(1) if labels is None else labels.clone()
+            maps, logits = taps(model.inputs(pixels), leaf=layer).values()
+            logits = model.checked(logits)
+            likeliest = logits.argmax(1) * (model.task.output == "probability")  # of values, the first
+            labels = likeliest if labels is None else labels.clone()
             (gradients,) = torch.autograd.grad(logits.gather(1, labels[:, None]).sum(), maps)
         heat = (gradients.mean((2, 3), keepdim=True) * maps).sum(1, keepdim=True).relu()
         heat = F.interpolate(heat, pixels.shape[1:3], mode="bilinear")[:, 0].cpu()
         heat /= heat.amax((1, 2), keepdim=True).clamp(min=1e-30)
-        probabilities = model.task.activate(logits)
+        outputs = model.task.activate(logits)
     return [
         Explanation(
             label=model.classes[index],
             index=index,
-            probability=float(probabilities[row, index]),
+            **{model.task.output: float(outputs[row, index])},  # type: ignore[arg-type]
             layer=layer,
             pixels=pixels[row].numpy(),
             heat=heat[row].numpy(),

@@ -13,7 +13,7 @@ from plainnet.data.findings import describe_groups, findings
 from plainnet.data.preprocessing import Preprocessing
 from plainnet.data.reading import KINDS_OF_TARGET, Reading
 from plainnet.data.sources import DataSource, locate, read_dataset
-from plainnet.data.splits import make_splits
+from plainnet.data.splits import CROSS_VALIDATION, FOLDS, NEVER_HELD_OUT, make_folds, make_splits
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.files import write_file
 from plainnet.options import Runtime
@@ -45,7 +45,7 @@ def inspect(
         found = findings(dataset)
         try:
             with muted(True):
-                splits = make_splits(dataset, seed=0)
+                splits = _default_splits(dataset)
         except PlainnetError as error:
             splits = {}
             found.append(Finding("cannot train", str(error)))
@@ -76,24 +76,30 @@ def inspect(
 
 
 def _targets(dataset: Dataset) -> dict[str, Any]:
-    if dataset.targets is None:
-        counts = np.bincount(dataset.labels, minlength=len(dataset.classes))
-    elif dataset.task == "multilabel":
-        counts = dataset.targets.astype(int).sum(0)
-    else:
-        columns = zip(dataset.classes, dataset.targets.T.astype(float), strict=True)
-        ranges = {
-            name: {"min": own.min().item(), "mean": own.mean().item(), "max": own.max().item()} for name, own in columns
-        }
-        return {"classes": {}, "values": ranges}
-    return {"classes": dict(zip(dataset.classes, counts.tolist(), strict=True))}
+    if dataset.targets is None or dataset.task != "regression":
+        return {"classes": dataset.counts()}
+    columns = zip(dataset.classes, dataset.targets.T.astype(float), strict=True)
+    ranges = {
+        name: {"min": own.min().item(), "mean": own.mean().item(), "max": own.max().item()} for name, own in columns
+    }
+    return {"classes": {}, "values": ranges}
+
+
+def _default_splits(dataset: Dataset) -> dict[str, np.ndarray]:
+    if not dataset.suits_public_weights():
+        return make_splits(dataset, seed=0)
+    splits = make_splits(dataset, seed=0, validation_share=0, test_share=0)
+    if len(splits) > 1:
+        return splits
+    is_held = make_folds(dataset, rows := splits["train"], FOLDS, seed=0) != NEVER_HELD_OUT
+    return {CROSS_VALIDATION: rows[is_held]} | ({} if is_held.all() else {"train": rows[~is_held]})
 
 
 def _write_sheet(path: Path, dataset: Dataset, reading: Reading, facts: dict[str, Any]) -> None:
     preprocessing = Preprocessing(size=96, pad=True, levels=dataset.levels(), clips=True).read_as(reading)
 
     def strip(rows: np.ndarray) -> str:
-        spread = rows[np.linspace(0, len(rows) - 1, min(_SAMPLES, len(rows))).astype(int)]
+        spread = rows[figures.spread(len(rows), _SAMPLES)]
         return figures.mosaic(figures.views(preprocessing, dataset, spread)[1].numpy(), _SAMPLES)
 
     members = {}

@@ -53,7 +53,7 @@ class PerceptualLoss(nn.Module):
         for name in self.gram_layers:
             check_choice("Gram layer", name, [layer.name for layer in described if layer.path.startswith("features")])
         self.taps = accelerate(Taps(model.net, [*self.layers, *self.gram_layers]), precision, frozen=True)
-        deepest = list(self.taps.stretches)[-1].removeprefix("to_")
+        deepest = self.taps.names[-1]
         self.minimum_size = minimum_size(up_to(described, deepest))
         for name in ("mean", "std"):
             figures = torch.tensor(getattr(model.preprocessing, name), device=next(model.net.parameters()).device)

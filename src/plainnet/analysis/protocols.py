@@ -15,6 +15,7 @@ from plainnet.model import Model
 from plainnet.model.infer import Inferred, Views, infer
 from plainnet.nets.layers import output_shapes
 from plainnet.nets.network import Network
+from plainnet.nets.pooling import StagePool
 from plainnet.options import Runtime
 
 PROTOCOLS = ("center", "flip", "ten-crop", "dense", "multi-crop")
@@ -66,6 +67,8 @@ def _crops(image: np.ndarray, corners: Counter[tuple[int, ...]], size: int) -> l
 
 def dense_logits(net: Network, images: Tensor, size: int) -> Tensor:
     """VGG, section 3.2: the dense layers act as convolutions on the whole last map, and their scores are averaged."""
+    if isinstance(net.avgpool, StagePool):  # which takes a whole image as it is
+        return net(images)
     features = [layer for layer in net.describe() if layer.path.startswith("features")]
     side = output_shapes(features, size)[-1][-1]  # of the last map, for an input of the training size
     maps = net.features(images)

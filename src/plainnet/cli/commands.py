@@ -14,7 +14,7 @@ from plainnet.cli.caching import show_cache
 from plainnet.cli.options import Checkpoint, Flags, numbers, read_variation, with_flags
 from plainnet.data.known import NAMES
 from plainnet.data.reading import Reading
-from plainnet.errors import PlainnetError, check_choice
+from plainnet.errors import check_choice
 from plainnet.files import user_path
 from plainnet.nets.architectures import ARCHITECTURES
 from plainnet.nets.layers import unroll
@@ -76,7 +76,7 @@ def train(
     out: Annotated[Path | None, Option(metavar="RUN", help="The run folder. By default, a new one in runs/.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Train a network, then score it once on held-out images."""
+    """Train a network, and score it on images that it has not seen."""
     output.show_run(plainnet.train(data, out=out, **options), as_json)
 
 
@@ -116,22 +116,32 @@ def evaluate(
     *,
     models: Annotated[list[str], Argument(metavar="MODEL...", help=f"{MODEL_HELP} Several make an ensemble.")],
     data: Annotated[str, Option("--data", metavar="DATA", help=DATA_HELP)],
-    split: Annotated[str | None, Option(metavar="NAME", help="train, validation, test, unused or all.")] = None,
+    split: Annotated[
+        str | None, Option(metavar="NAME", help="train, validation, test, cross-validation, unused or all.")
+    ] = None,
     protocol: Annotated[str, Option(metavar="NAME", help="center, flip, ten-crop, dense or multi-crop.")] = "center",
     scales: Annotated[str | None, Option(metavar="Q,Q,...", help="Short sides, or `paper` for VGG's three.")] = None,
+    against: Annotated[str | None, Option(metavar="MODEL", help="Another model, for a paired test.")] = None,
+    sensitivity: Annotated[float | None, Option(metavar="SHARE", help="For the thresholds. By default, 0.95.")] = None,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a report, and a table beside it.")] = None,
     reading: ReadingFlags,
     checkpoint: CheckpointFlags,
     runtime: RuntimeFlags,
     as_json: Json = False,
 ) -> None:
-    """Measure accuracy on images that the model has not trained on."""
+    """Score a model on images that it has not trained on."""
     sides = scales if scales in (None, "paper") else numbers("scales", scales, int)
     loaded = [plainnet.load(model, runtime.get("device", "auto"), **checkpoint) for model in models]
-    score = plainnet.evaluate(
-        loaded, data, split=split, protocol=protocol, scales=sides, report=report, **reading, **runtime
+    asked: Keywords = {
+        "split": split,
+        "protocol": protocol,
+        "scales": sides,
+        "sensitivity": sensitivity,
+        "report": report,
+    }
+    output.show_score(
+        plainnet.evaluate(loaded, data, against=against, **asked, **reading, **runtime), loaded[0].task, as_json
     )
-    output.show_score(score, loaded[0].task.Score(**score), as_json)
 
 
 @app.command()
@@ -141,17 +151,20 @@ def predict(
     model: ModelName,
     paths: Paths,
     top: Annotated[int, Option(metavar="K", help="How many classes to give for each image.")] = 5,
+    probabilities: Annotated[bool, Option("--probabilities", help="Give every class's too, in their order.")] = False,
     out: Annotated[Path | None, Option(metavar="FILE.csv", help="Write a table with a row for each image.")] = None,
     checkpoint: CheckpointFlags,
     runtime: RuntimeFlags,
     as_json: Json = False,
 ) -> None:
-    """Name the likeliest classes of each image."""
+    """Give the likeliest classes, the tags or the values of each image."""
     from plainnet.processes import world
 
     table = None if out is None or world().rank else output_path(out, ".csv", "--out")
     loaded = _load(model, checkpoint, runtime)
-    output.show_predictions(loaded.task, loaded.predictions(paths, top, **runtime), table, as_json)
+    output.show_predictions(
+        loaded, loaded.predictions(paths, top, probabilities=probabilities, **runtime), table, as_json
+    )
 
 
 @app.command()
@@ -159,25 +172,48 @@ def predict(
 def explain(
     *,
     model: ModelName,
-    image: Annotated[Path, Argument(metavar="IMAGE")],
+    paths: Annotated[list[str], Argument(metavar="PATH...", help="Images, or folders of them.")],
     label: Annotated[
         str | None, Option("--class", metavar="NAME", help="A name, wnid or index, if not the likeliest.")
     ] = None,
     layer: Annotated[str | None, Option(metavar="NAME", help="Such as relu4_3. By default, a late one.")] = None,
-    out: Annotated[Path | None, Option(metavar="FILE.png", help="By default, IMAGE's name with .gradcam.png.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE.png|FOLDER", help="By default NAME.gradcam.png, or for several, gradcam/.")
+    ] = None,
     checkpoint: CheckpointFlags,
     runtime: RuntimeFlags,
     as_json: Json = False,
 ) -> None:
     """Draw where the evidence for a class lies, by Grad-CAM."""
-    picture = user_path(out or f"{image.stem}.gradcam.png")
-    if picture.exists() and user_path(image).exists() and picture.samefile(user_path(image)):
-        raise PlainnetError(f"--out would replace the image {image}. Choose another name.")
-    output_path(picture, ".png", "--out")
+    from plainnet.analysis.gradcam import explanations
+    from plainnet.cli.pictures import picture_files
+    from plainnet.model.infer import expand
+
+    images = expand(paths)
+    files = picture_files(images, out)
     loaded = _load(model, checkpoint, runtime)
-    explanation = plainnet.explain(loaded, image, label=label, layer=layer, **runtime)
-    explanation.save(picture)
-    output.show_explanation(explanation, picture, as_json)
+    for explanation in explanations(loaded, images, label, layer, Runtime(**runtime)):
+        (picture := files[explanation.path]).parent.mkdir(parents=True, exist_ok=True)
+        explanation.save(picture)
+        output.show_explanation(explanation, picture, as_json)
+
+
+@app.command()
+@with_flags
+def similar(
+    *,
+    model: ModelName,
+    image: Annotated[str, Argument(metavar="IMAGE", help="Or a folder of them.")],
+    among: Annotated[str, Option(metavar="PATH", help="A folder, a table or other DATA to search.")],
+    top: Annotated[int, Option(metavar="K", help="How many to find.")] = 6,
+    out: Annotated[Path | None, Option(metavar="FILE.png", help="Draw each image beside its nearest.")] = None,
+    checkpoint: CheckpointFlags,
+    runtime: RuntimeFlags,
+    as_json: Json = False,
+) -> None:
+    """Find the images whose last hidden layers are nearest."""
+    found = plainnet.similar(_load(model, checkpoint, runtime), image, among, top=top, out=out, **runtime)
+    output.show_similar(found if isinstance(found, list) else [found], as_json)
 
 
 @app.command()
@@ -234,7 +270,7 @@ def summary(
     if user_path(network).exists():
         model = plainnet.load(network, **checkpoint)
         network = model.architecture
-        table = vary(network, replace(model.options, **changes))
+        table = vary(network, model.options.changed_by(Options(**changes)))
         layers = model.layers_with(network, Options(**changes), len(model.classes))
     else:
         check_choice("architecture or model", network, ARCHITECTURES)

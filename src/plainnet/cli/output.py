@@ -12,7 +12,7 @@ from plainnet.terminal import abridged, print_if_open, printable, say, so_many
 
 if TYPE_CHECKING:
     from plainnet.analysis.gradcam import Explanation
-    from plainnet.model.model import Prediction
+    from plainnet.model.model import Model, Prediction
     from plainnet.tasks import Task
     from plainnet.training.run_folder import TrainedModel
 
@@ -36,34 +36,60 @@ def show_inspection(facts: Mapping[str, Any], sheet: Path | None, as_json: bool)
         say(f"Sample images, and the files of each finding, are in {sheet}")
 
 
-def show_score(facts: Mapping[str, Any], score: Any, as_json: bool) -> None:
-    skipped = f"; files skipped: {score.skipped:,}" if score.skipped else ""
-    print(json.dumps(facts) if as_json else f"{score}{skipped}")
+def show_score(facts: Mapping[str, Any], task: "Task", as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(facts))
+        return
+    score = task.Score(**{name: value for name, value in facts.items() if name not in ("run", "against")})
+    print(f"{score}" + (f"; files skipped: {score.skipped:,}" if score.skipped else ""))
+    if test := facts.get("against"):
+        interval = " ({:+.4g} to {:+.4g})".format(*test["difference_interval"]) if test["difference_interval"] else ""
+        other = f"The other model's {test['figure']} is {test[test['figure']]:.4g}"
+        print(f"{other}. This one's differs by {test['difference']:+.4g}{interval}; p = {test['p_value']:.2g}")
 
 
 def show_run(model: "TrainedModel", as_json: bool) -> None:
     say(f"The model and its report are in {model.run}")
-    show_score({**asdict(model.result), "run": str(model.run)}, model.result, as_json)
+    show_score({**asdict(model.result), "run": str(model.run)}, model.task, as_json)
 
 
-def show_predictions(task: "Task", predictions: Iterable["Prediction"], table: Path | None, as_json: bool) -> None:
+def show_predictions(model: "Model", predictions: Iterable["Prediction"], table: Path | None, as_json: bool) -> None:
+    def by_class(prediction: "Prediction") -> dict[str, float]:
+        return {
+            f"p({name})": each for name, each in zip(model.classes, prediction.get("probabilities", ()), strict=False)
+        }
+
     def row(prediction: "Prediction") -> dict[str, object]:
         if as_json:
             print_if_open(json.dumps(prediction), sys.stdout)
-        return {"path": prediction["path"]} | task.as_cells(prediction)
+        flag = {"unfamiliar": int(prediction["unfamiliar"])} if "unfamiliar" in prediction else {}
+        return {"path": prediction["path"]} | model.task.as_cells(prediction) | flag | by_class(prediction)
+
+    def line(prediction: "Prediction") -> str:
+        text = ", ".join(f"{name} {each:.4f}" for name, each in by_class(prediction).items())
+        flag = " [unlike the training images]" if prediction.get("unfamiliar") else ""
+        return printable(f"{prediction['path']}: {text or model.task.as_text(prediction)}{flag}")
 
     if table is not None:
         write_table(table, map(row, predictions))
         say(f"Wrote {table}")
         return
     for each in predictions:
-        print(json.dumps(each) if as_json else printable(f"{each['path']}: {task.as_text(each)}"), flush=True)
+        print(json.dumps(each) if as_json else line(each), flush=True)
 
 
 def show_explanation(explanation: "Explanation", picture: Path, as_json: bool) -> None:
-    facts = {name: getattr(explanation, name) for name in ("label", "index", "probability", "layer")}
-    text = "{label} ({probability:.1%}): the evidence in {layer} is drawn in {out}".format(**facts, out=picture)
-    print(json.dumps({**facts, "out": str(picture)}) if as_json else printable(text))
+    names = ("path", "label", "index", "probability", "value", "layer")
+    facts = {name: value for name in names if (value := getattr(explanation, name)) is not None}
+    output = f"{explanation.probability:.1%}" if explanation.value is None else f"{explanation.value:.5g}"
+    text = f"{explanation.label} ({output}): the evidence in {explanation.layer} is drawn in {picture}"
+    print_if_open(json.dumps({**facts, "out": str(picture)}) if as_json else printable(text), sys.stdout)
+
+
+def show_similar(results: Iterable[Mapping[str, Any]], as_json: bool) -> None:
+    for result in results:
+        nearest = (f"  {each['distance']:.4g}  {each['path'] or each['index']}" for each in result["nearest"])
+        print(json.dumps(result) if as_json else "\n".join(map(printable, [f"{result['path']}:", *nearest])))
 
 
 def show_features(shapes: Mapping[str, tuple[int, ...]], folder: Path, as_json: bool) -> None:

@@ -58,13 +58,14 @@ def show_comparison(comparison: "Comparison", as_json: bool) -> None:
     rows = [
         (
             printable(arm.value),
-            points(".2f", arm.top1, arm.deviation),
+            points(".2f", arm.score, arm.deviation),
             points("+.2f", arm.difference, arm.margin),
             arm.verdict,
         )
         for arm in comparison.arms
     ]
-    _print_table((comparison.setting, "Validation % (+- sd)", "Difference (95%)", "Verdict"), rows)
+    figure = "" if comparison.figure == "top1" else f" {comparison.figure}"
+    _print_table((comparison.setting, f"Validation{figure} % (+- sd)", "Difference (95%)", "Verdict"), rows)
 
 
 def _print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -22,6 +22,9 @@ class Augmentation:
     """What a shift uncovers."""
     mirror: Literal["never", "random", "alternate"]
     """`alternate` mirrors each image at random once, and then turns it over every epoch, so both sides are seen."""
+    vertical_flip: bool = False
+    turns: bool = False
+    """Whether images are turned by right angles."""
     crop_from: Literal["whole", "central square"] = "whole"
     colour_noise: float = 0.0
     """The standard deviation of the alphas in AlexNet's colour noise."""
@@ -69,6 +72,16 @@ def mirror(pixels: Tensor, mirrored: np.ndarray) -> Tensor:
     rows = send(np.flatnonzero(mirrored), pixels.device)
     planes = pixels.index_select(0, rows).permute(0, 3, 1, 2)  # the layout for which PyTorch has a vector flip
     return pixels.index_copy_(0, rows, planes.flip(3).permute(0, 2, 3, 1))
+
+
+def reorient(pixels: Tensor, flipped: np.ndarray, turns: np.ndarray) -> Tensor:
+    """Flip some upside down, and turn each by so many right angles, in place."""
+    ways = 4 * flipped + turns
+    for way in np.unique(ways[ways > 0]).tolist():
+        rows = send(np.flatnonzero(ways == way), pixels.device)
+        some = pixels.index_select(0, rows)
+        pixels.index_copy_(0, rows, (some.flip(1) if way >= 4 else some).rot90(way % 4, (1, 2)))
+    return pixels
 
 
 def colour_offsets(covariance: np.ndarray, alphas: np.ndarray) -> np.ndarray:

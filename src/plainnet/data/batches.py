@@ -12,7 +12,16 @@ import torch
 from torch import Tensor
 
 from plainnet import processes
-from plainnet.data.augmentation import Augmentation, add_colours, colour_offsets, cut_out, jitter, mirror, shift
+from plainnet.data.augmentation import (
+    Augmentation,
+    add_colours,
+    colour_offsets,
+    cut_out,
+    jitter,
+    mirror,
+    reorient,
+    shift,
+)
 from plainnet.data.crops import Windows, blank_windows, crops, find_window, resampled
 from plainnet.data.preprocessing import Preprocessing, centre, colour_moments
 from plainnet.data.store import Stored
@@ -45,6 +54,7 @@ class _Draws(NamedTuple):
     scales: np.ndarray
     colours: np.ndarray
     cuts: np.ndarray
+    ways: np.ndarray
 
 
 class _Read(NamedTuple):
@@ -157,6 +167,9 @@ class Batches:
             )
         else:
             pixels = mirror(pixels, draws.mirrored)
+        if changes.vertical_flip or changes.turns:
+            flips, turns = draws.ways.T
+            pixels = reorient(pixels, _between(0, changes.vertical_flip, flips), _between(0, 3 * changes.turns, turns))
         pixels = self._workspace.empty(*pixels.shape).copy_(pixels) if pixels.is_cpu else pixels.float()
         if changes.colour_noise:
             pixels = add_colours(
@@ -179,7 +192,7 @@ def _draw(rows: np.ndarray, mirrored: np.ndarray, random: np.random.Generator) -
     """Drawn for the whole batch, so that an image is changed alike whichever process has it."""
     count = len(rows)
     own = processes.shard(len(rows))
-    uniform = (random.random(shape) for shape in ((count, 2), count, (count, 3), (count, 2)))
+    uniform = (random.random(shape) for shape in ((count, 2), count, (count, 3), (count, 2), (count, 2)))
     return _Draws(*(values[own] for values in (rows, mirrored[rows], random.normal(size=(count, 3)), *uniform)))
 
 

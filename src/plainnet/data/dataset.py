@@ -1,6 +1,7 @@
 """The one table of samples that every source becomes."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,8 +14,10 @@ import numpy as np
 from plainnet.data.copies import components
 from plainnet.data.deep import DeepImage, Span, levels_for
 from plainnet.data.images import Encoded, name_of
+from plainnet.data.known import are_wnids
 from plainnet.data.tree import content_of
 from plainnet.errors import ChangedImageError, PlainnetError
+from plainnet.nets.architectures import LARGEST_SMALL_INPUT
 from plainnet.terminal import so_many
 
 Sample = np.ndarray | DeepImage | Encoded | Path
@@ -76,6 +79,8 @@ class Listing:
     """The rows of each split that the source itself declares, or of UNSPLIT."""
     groups: dict[str, np.ndarray] = field(default_factory=dict)
     """For each signal, such as a patient column: a hash for each image, shared by those that a split must not part."""
+    group_names: dict[int, str] = field(default_factory=dict)
+    """By their hashes."""
     skipped: list[Skipped] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -110,7 +115,43 @@ class Dataset(Listing):
             digest_of(ascii((label, self.classes[label], len(self.classes))).encode())
             for label in range(len(self.classes))
         ]
-        return self.digests ^ np.array(salts, np.uint64)[self.labels]
+        keys = self.digests ^ np.array(salts, np.uint64)[self.labels]
+        if self.targets is None:
+            return keys
+        return keys ^ np.array([digest_of(row.tobytes()) for row in self.targets], np.uint64)
+
+    @cached_property
+    def strata(self) -> np.ndarray:
+        """What a split keeps in proportion: each image's class, its rarest tag, or the fifth that its value is in."""
+        if self.targets is None:
+            return self.labels
+        if self.task == "multilabel":
+            return np.where(self.targets.any(1), 1 + (self.targets / self.targets.sum(0).clip(1)).argmax(1), 0)
+        values = self.targets[:, 0]
+        return np.sort(values).searchsorted(values) * min(5, 1 + len(values) // 10) // len(values)
+
+    def counts(self) -> dict[str, int]:
+        """How many images have each class or tag."""
+        sizes = np.bincount(self.labels, minlength=len(self.classes)) if self.targets is None else self.targets.sum(0)
+        return dict(zip(self.classes, map(int, sizes), strict=True))
+
+    def suits_public_weights(self, size: int | None = None) -> bool:
+        """Large images, but not ImageNet's: the weights have trained on those, so no score would be honest."""
+        is_large = min(size or math.inf, np.median(self.sizes.max(1))) > LARGEST_SMALL_INPUT
+        return bool(is_large) and not are_wnids(self.classes)
+
+    def unit_names(self, rows: np.ndarray) -> list[str]:
+        """The first name among each unit's groups. A set of copies gets a number, and a lone image nothing."""
+        names: dict[int, str] = {}
+        for signal, hashes in reversed(self.groups.items()):
+            numbers = np.unique(hashes, return_inverse=True)[1].tolist()
+            known = zip(self.units.tolist(), hashes.tolist(), numbers, strict=True)
+            pairs = {(unit, self.group_names.get(own, f"{signal} {number + 1}")) for unit, own, number in known if own}
+            names |= dict(sorted(pairs, reverse=True))
+        units, counts = np.unique(self.units, return_counts=True)
+        copies = [unit for unit in units[counts > 1].tolist() if unit not in names]
+        names |= {unit: f"copies {number}" for number, unit in enumerate(copies, 1)}
+        return [names.get(unit, "") for unit in self.units[rows].tolist()]
 
     def levels(self) -> dict[str, tuple[float, float]]:
         return levels_for(self.spans)
@@ -152,7 +193,7 @@ class Dataset(Listing):
         """Changes when any image, label, class or declared split does."""
         sizes = {split: len(rows) for split, rows in self.splits.items()}
         content = self.digests.tobytes() + self.labels.astype("<i8").tobytes() + ascii((self.classes, sizes)).encode()
-        return hashlib.sha256(content).hexdigest()
+        return hashlib.sha256(content + (b"" if self.targets is None else self.targets.tobytes())).hexdigest()
 
 
 def digest_of(content: bytes | memoryview) -> int:

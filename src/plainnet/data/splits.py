@@ -2,6 +2,7 @@
 
 import base64
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,18 +10,22 @@ import numpy as np
 
 from plainnet.data.dataset import UNSPLIT, Dataset
 from plainnet.errors import PlainnetError
-from plainnet.terminal import so_many, warn
+from plainnet.terminal import abridged, so_many, warn
 
 TEST_SHARE = 0.2
+FOLDS = 5
+CROSS_VALIDATION = "cross-validation"
+NEVER_HELD_OUT = -1
 HELD_OUT = ("test", "validation")
 
 
-def pack_digests(digests: np.ndarray) -> str:
-    return base64.b64encode(digests.astype("<u8").tobytes()).decode()
+def pack(values: np.ndarray, kind: str = "<u8") -> str:
+    """An array as text, for a saved record."""
+    return base64.b64encode(values.astype(kind).tobytes()).decode()
 
 
-def unpack_digests(packed: str) -> np.ndarray:
-    return np.frombuffer(base64.b64decode(packed, validate=True), "<u8")
+def unpack(packed: str, kind: str = "<u8") -> np.ndarray:
+    return np.frombuffer(base64.b64decode(packed, validate=True), kind)
 
 
 @dataclass(frozen=True)
@@ -36,23 +41,23 @@ class Split:
 
     def __post_init__(self) -> None:
         for packed in vars(self).values():
-            unpack_digests(packed or "")
+            unpack(packed or "")
 
     @classmethod
     def of(cls, dataset: Dataset, splits: dict[str, np.ndarray]) -> Self:
         rows = (splits.get(name, np.arange(0)) for name in ("train", "validation", "test"))
-        train, validation, test = (pack_digests(np.unique(dataset.signatures(own))) for own in rows)
-        return cls(train, validation, test, pack_digests(dataset.groups_of(splits["train"])))
+        train, validation, test = (pack(np.unique(dataset.signatures(own))) for own in rows)
+        return cls(train, validation, test, pack(dataset.groups_of(splits["train"])))
 
     def find(self, dataset: Dataset, name: str) -> np.ndarray:
         """For each image, whether it is in the split `name`."""
         if (packed := getattr(self, name)) is None:
             return ~dataset.related(self.find(dataset, "train") | self.find(dataset, "validation"))
-        return dataset.among(unpack_digests(packed))
+        return dataset.among(unpack(packed))
 
     def share_found(self, dataset: Dataset, name: str) -> float:
         """Of its signatures. An image saved in another format keeps one of its two."""
-        signatures = unpack_digests(getattr(self, name) or "")
+        signatures = unpack(getattr(self, name) or "")
         return np.isin(signatures, dataset.signatures(np.arange(len(dataset.images)))).sum() / max(1, len(signatures))
 
 
@@ -71,13 +76,16 @@ def make_splits(
     validation_share: float | None = None,
     trained_on: np.ndarray | None = None,
     recorded: Split | None = None,
+    test_share: float | None = None,
 ) -> dict[str, np.ndarray]:
     """The rows for train, validation and test. Splits that the data declares are kept, and empty ones left out.
 
     `trained_on` holds the signatures of images that the starting weights have seen. They are never held out.
     With a `recorded` split, nothing is drawn.
     """
-    seen = dataset.related(dataset.among(np.zeros(0, np.uint64) if trained_on is None else trained_on))
+    seen = seen_before(dataset, trained_on)
+    if test_share and "test" in dataset.splits:
+        raise PlainnetError("The data declares its own test split. Leave out --test.")
     splits = {"train" if name == UNSPLIT else name: rows for name, rows in dataset.splits.items()}
     if "train" not in splits:
         raise PlainnetError(f"The data has no training images, only: {', '.join(splits)}.")
@@ -93,20 +101,69 @@ def make_splits(
         _keep_apart(dataset, splits, name)
 
     random = np.random.default_rng(seed)
-    if recorded is None and not has_held_out_split(dataset):
-        splits["train"], splits["test"] = _hold_out(dataset, splits["train"], TEST_SHARE, random, seen)
+    if test_share is None:
+        test_share = 0 if has_held_out_split(dataset) else TEST_SHARE
+    if recorded is None and test_share:
+        splits["train"], splits["test"] = _hold_out(dataset, splits["train"], test_share, random, seen)
         if splits["test"].size == 0:
-            needs = "images from two groups" if dataset.groups else "two different images"
-            cure = " If the groups and copies that were found do not matter, use --group none." * _has_relatives(
-                dataset
-            )
-            raise PlainnetError(
-                f"No image can be held out for testing. Some class needs {needs}, one of them new.{cure}"
-            )
+            raise _nothing_to_hold_out(dataset)
     if recorded is None and "validation" not in splits:
         share = default_validation_share(len(splits["train"])) if validation_share is None else validation_share
         splits["train"], splits["validation"] = _hold_out(dataset, splits["train"], share, random, seen)
     return {name: splits[name] for name in ("train", "validation", "test") if len(splits.get(name, ()))}
+
+
+def seen_before(dataset: Dataset, trained_on: np.ndarray | None) -> np.ndarray:
+    return dataset.related(dataset.among(np.zeros(0, np.uint64) if trained_on is None else trained_on))
+
+
+def _nothing_to_hold_out(dataset: Dataset) -> PlainnetError:
+    needs = "images from two groups" if dataset.groups else "two different images"
+    cure = " If the groups and copies that were found do not matter, use --group none." * _has_relatives(dataset)
+    return PlainnetError(f"No image can be held out for testing. Some class needs {needs}, one of them new.{cure}")
+
+
+def make_folds(
+    dataset: Dataset, rows: np.ndarray, count: int, seed: int, trained_on: np.ndarray | None = None
+) -> np.ndarray:
+    """The fold of each of these rows, from 0, or NEVER_HELD_OUT. Too few groups make fewer folds."""
+    from sklearn.model_selection import StratifiedGroupKFold
+
+    folds = np.full(len(rows), NEVER_HELD_OUT)
+    free = np.flatnonzero(~seen_before(dataset, trained_on)[rows])
+    free = free[np.argsort(dataset.digests[rows[free]], kind="stable")]  # so that no name or order affects it
+    units = dataset.units[rows]
+    strata = dataset.strata[rows]
+    count = min(count, len(np.unique(units[free])), int(np.bincount(strata[free], minlength=1).max()))
+    if count > 1:
+        drawn = StratifiedGroupKFold(count, shuffle=True, random_state=seed % 2**32)
+        with warnings.catch_warnings(action="ignore"):  # of classes with fewer images than there are folds
+            for fold, (_, held) in enumerate(drawn.split(free, strata[free], units[free])):
+                folds[free[held]] = fold
+    elif len(free):
+        folds[free] = 0 if len(free) < len(rows) else NEVER_HELD_OUT
+    for fold in range(folds.max() + 1) if dataset.targets is None else ():  # no fold takes all of a class with it
+        is_last = (folds == fold) & ~np.isin(strata, strata[folds != fold])
+        folds[np.isin(units, units[is_last])] = NEVER_HELD_OUT
+    if not (is_held := folds != NEVER_HELD_OUT).any():
+        raise _nothing_to_hold_out(dataset)
+    if dataset.targets is None and (unscored := np.setdiff1d(strata, strata[is_held])).size:
+        names = abridged([dataset.classes[label] for label in unscored])
+        warn(f"These classes have too few different images or groups to be held out, and are not scored: {names}.")
+    folds[is_held] = np.unique(folds[is_held], return_inverse=True)[1]
+    return folds
+
+
+def splits_of_fold(
+    dataset: Dataset, splits: dict[str, np.ndarray], is_held: np.ndarray, seed: int, validation_share: float | None
+) -> dict[str, np.ndarray]:
+    """`is_held` is for each training image. Those become the test split, and validation images come from the rest."""
+    own = splits | {"train": splits["train"][~is_held], "test": splits["train"][is_held]}
+    if "validation" not in own:
+        share = default_validation_share(len(own["train"])) if validation_share is None else validation_share
+        barred = np.zeros(len(dataset.images), bool)
+        own["train"], own["validation"] = _hold_out(dataset, own["train"], share, np.random.default_rng(seed), barred)
+    return {name: rows for name, rows in own.items() if len(rows)}
 
 
 def _as_recorded(dataset: Dataset, declared: dict[str, np.ndarray], recorded: Split) -> dict[str, np.ndarray]:
@@ -132,7 +189,7 @@ def _as_recorded(dataset: Dataset, declared: dict[str, np.ndarray], recorded: Sp
 
 def fewer(dataset: Dataset, rows: np.ndarray, count: int, seed: int) -> np.ndarray:
     """So many of the rows, with the classes in proportion and none left out. A smaller draw is part of a larger."""
-    labels = dataset.labels[rows]
+    labels = dataset.strata[rows]
     counts = np.bincount(labels)
     if not isinstance(count, int) or not np.count_nonzero(counts) <= count <= len(rows):
         limits = f"from {np.count_nonzero(counts):,} (one for each class) to {len(rows):,}"
@@ -197,7 +254,7 @@ def _hold_out(
     """The rows kept and the rows held out. Every class keeps at least one image."""
     units, first, owners = np.unique(dataset.units[rows], return_index=True, return_inverse=True)
     draw = random.permutation(len(units))
-    labels = dataset.labels[rows]
+    labels = dataset.strata[rows]
     if not dataset.groups:
         held = _choose_images(labels[first], share, draw, barred[rows[first]])[owners]
     else:

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from plainnet.data.preprocessing import Preprocessing
 from plainnet.data.reading import Reading
-from plainnet.data.splits import Split, unpack_digests
+from plainnet.data.splits import Split, unpack
 from plainnet.errors import PlainnetError, check_choice
+from plainnet.model.familiarity import Familiarity
+from plainnet.model.out_of_fold import OutOfFold
 from plainnet.nets.layers import Layer, check_layers, input_channels
 from plainnet.nets.network import Network
 from plainnet.nets.options import Options, vary
@@ -29,14 +31,16 @@ class Provenance:
     """How the run read its data, but for any folder."""
     curves: dict[str, list[float | None]] = field(default_factory=dict)
     """The loss and the metric after each epoch, by their names in the run's history."""
+    out_of_fold: OutOfFold | None = field(default=None, repr=False)
+    familiarity: Familiarity | None = field(default=None, repr=False)
+    weights: float = 0.0
+    """`sample_weights` of the network that those two are true of."""
 
     def __post_init__(self) -> None:
         self.trained_on()
 
     def trained_on(self) -> np.ndarray:
-        return np.concatenate(
-            [unpack_digests(packed) for packed in (self.split.train, self.split.groups, self.inherited)]
-        )
+        return np.concatenate([unpack(packed) for packed in (self.split.train, self.split.groups, self.inherited)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,11 +80,15 @@ def check_names(outputs: int, classes: list[str], wnids: list[str] | None) -> No
         raise PlainnetError(f"The model has {len(classes)} classes, but {len(wnids)} wnids. Set model.wnids to None.")
 
 
+def sample_weights(net: Network) -> float:
+    """A sum that changes with any training, and is quick."""
+    return sum(float(each.weight.detach()[:, 0].cpu().double().abs().sum()) for each in net.weighted_layers().values())
+
+
 def plain_copy(net: Network, description: Description) -> Network:
     """The network that a file would hold, on the same tensors. Pruning masks and parametrisations are folded in."""
     plain = description.empty_network()
-    has_own_code = type(net).forward is not Network.forward or any(map(_has_own_code, net.modules()))
-    if has_own_code:  # first, because a pruned layer works out its weight only when it runs
+    if runs_code := has_own_code(net):  # first, because a pruned layer works out its weight only when it runs
         side = description.preprocessing.size
         shape = 2, input_channels(description.layers), side, side
         probe = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(next(net.parameters()))
@@ -91,13 +99,14 @@ def plain_copy(net: Network, description: Description) -> Network:
         raise PlainnetError(
             f"A layer's tensors do not fit each other: {str(error).splitlines()[-1].strip()}"
         ) from error
-    if has_own_code and not _agree(plain(probe), expected):
+    if runs_code and not _agree(plain(probe), expected):
         raise PlainnetError("A hook or a replaced forward changes the network's output, and no file can hold code.")
     return plain
 
 
-def _has_own_code(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+def has_own_code(net: nn.Module) -> bool:
+    hooked = (each._forward_hooks or each._forward_pre_hooks or "forward" in vars(each) for each in net.modules())
+    return type(net).forward is not Network.forward or any(hooked)
 
 
 def _tensor_at(net: Network, key: str) -> Tensor:

@@ -48,6 +48,7 @@ def _metadata(model: Model) -> dict[str, str]:
     preprocessing = model.preprocessing
     resize = {"fit": preprocessing.fit, "size": preprocessing.size, "short_side": preprocessing.test_scale}
     facts = {
+        "task": model.task.name,
         "classes": model.classes,
         "wnids": model.wnids,
         "resize": resize | {"filter": "bilinear", "levels": preprocessing.levels, "channels": preprocessing.channels},
@@ -69,7 +70,7 @@ def _disagreement(model: Model, file: Path) -> float:
         session = onnxruntime.InferenceSession(name, options, providers=["CPUExecutionProvider"])
     random = torch.Generator().manual_seed(0)
     errors = []
-    takes_any_size = bool(model.net.layers(torch.nn.AdaptiveAvgPool2d))
+    takes_any_size = any(layer.kind in ("average", "stages") for layer in model.net.describe())
     for count, shape in ((2, (size, size)), (1, (size + 3, size + 37) if takes_any_size else (size, size))):
         images = F.interpolate(torch.rand(count, 3, 8, 8, generator=random), shape, mode="bilinear")
         with model.inference(Runtime()):

@@ -1,5 +1,6 @@
 """A network with its task, classes and preprocessing: predict with it, and save it."""
 
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from plainnet.arguments import type_checked
-from plainnet.data.dataset import Listing
+from plainnet.data.dataset import Dataset, Listing
 from plainnet.data.images import ImageSource
 from plainnet.data.known import imagenet_classes
 from plainnet.data.names import identity
@@ -23,10 +24,11 @@ from plainnet.data.sources import DataSource, read_listing
 from plainnet.engine import accelerate
 from plainnet.errors import NotFiniteError, PlainnetError, check_choice
 from plainnet.files import user_path
-from plainnet.model.description import Description, Provenance, check_names, plain_copy
+from plainnet.model.description import Description, Provenance, check_names, has_own_code, plain_copy, sample_weights
 from plainnet.model.file import write_tensors
 from plainnet.model.infer import Named, expand, infer_named, is_collection
-from plainnet.nets.layers import Layer, check_layers, unroll
+from plainnet.model.out_of_fold import OutOfFold
+from plainnet.nets.layers import Layer, check_layers, unroll, with_pooled_head
 from plainnet.nets.network import Network
 from plainnet.nets.options import Options, vary
 from plainnet.nets.summary import summarise
@@ -53,6 +55,13 @@ def _evaluation_mode(net: nn.Module) -> Iterator[None]:
     finally:
         for layer, training in modes.items():
             layer.training = training
+
+
+def _one_for_one(images: Images) -> list[Named]:
+    """So that none is skipped."""
+    if not (strict := [Named(image.source, in_folder=False) for image in expand(images)]):
+        raise PlainnetError("Give at least one image.")
+    return strict
 
 
 @dataclass(kw_only=True, eq=False)
@@ -83,12 +92,17 @@ class Model:
 
     def layers_with(self, architecture: str, changes: Options, classes: int) -> list[Layer]:
         """Its layers, as another architecture, other options or another number of classes would have them."""
-        options = replace(self.options, **changes.given())
+        options = self.options.changed_by(changes)
         table = vary(architecture, options)
         if not self.is_edited():
             return unroll(table, classes)
-        if architecture != self.architecture or replace(options, size=self.options.size) != self.options:
-            raise PlainnetError("The network has been edited by hand, so of its options only --size can be changed.")
+        allowed = self.options.changed_by(Options(size=options.size, head=options.head))
+        if architecture != self.architecture or options != allowed:
+            raise PlainnetError(
+                "The network has been edited by hand, so of its options only --size and --head can change."
+            )
+        if table.head == "pooled":
+            return with_pooled_head(self.net.describe(), classes, table.size)
         *layers, head = self.net.describe()
         layers.append(replace(head, arguments=head.arguments | {"out_features": classes}))
         check_layers(layers, table.size)
@@ -108,6 +122,19 @@ class Model:
     def trained_on(self) -> np.ndarray:
         """The digests of the training images that it remembers."""
         return self.provenance.trained_on() if self.provenance else np.zeros(0, np.uint64)
+
+    def _as_trained(self) -> Provenance | None:
+        """Unless its weights or layers have changed since."""
+        provenance = self.provenance
+        if provenance is None or not provenance.weights or has_own_code(self.net):
+            return None
+        return provenance if math.isclose(sample_weights(self.net), provenance.weights, rel_tol=1e-9) else None
+
+    def out_of_fold(self) -> OutOfFold | None:
+        return provenance.out_of_fold if (provenance := self._as_trained()) else None
+
+    def targets(self, dataset: Dataset, rows: np.ndarray) -> Tensor:
+        return self.task.encode(dataset, rows, self.indices, len(self.classes))
 
     @type_checked()
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -148,9 +175,12 @@ class Model:
     def checked(self, logits: Tensor) -> Tensor:
         """On the CPU."""
         check_names(logits.shape[1], self.classes, self.wnids)
-        if not logits.isfinite().all():
+        return self.finite(logits).cpu()
+
+    def finite(self, outputs: Tensor) -> Tensor:
+        if not outputs.isfinite().all():
             raise NotFiniteError("The model's output is NaN or infinite: its weights are damaged or have diverged.")
-        return logits.cpu()
+        return outputs
 
     def indices(self, names: Sequence[str], owner: str = "The data") -> list[int]:
         """Classes are matched by name or wnid, never by position: other lists may be in another order or lack some."""
@@ -188,23 +218,57 @@ class Model:
 
     @type_checked("images")
     def predict(self, images: Images, top: int = 5) -> Prediction | list[Prediction]:
-        """The `top` likeliest classes of a path, PIL image, array or tensor. Several, or any DATA, give a list."""
+        """The `top` likeliest classes, the tags or the values of an image. Several, or any DATA, give a list."""
         predictions = list(self.predictions(images, top))
         return predictions if is_collection(images) else predictions[0]
 
     @type_checked("images")
     def predictions(
-        self, images: Images, top: int = 5, precision: str = "exact", threads: int | None = None
+        self,
+        images: Images,
+        top: int = 5,
+        precision: str = "exact",
+        threads: int | None = None,
+        probabilities: bool = False,
     ) -> Iterator[Prediction]:
-        """As `predict`, but each result comes as soon as its batch is done."""
+        """As `predict`, but each result comes as soon as its batch is done, with all `probabilities` if asked."""
         if top < 1:
             raise PlainnetError(f"top must be at least 1, not {top}.")
-        runtime = Runtime(precision=precision, threads=threads)
-        named = expand(images)
-        net = self.accelerated(self.net, runtime, len(named))
-        for batch, logits in infer_named(self, lambda inputs: self.checked(net(inputs)), named, runtime):
-            for image, outputs in zip(batch, self.task.activate(logits).numpy(), strict=True):
-                yield {"path": image.path} | self.task.predict(outputs, self.classes, self.wnids, top)
+        if probabilities:
+            self._check_has_probabilities()
+        for batch, outputs, flags in self._outputs(expand(images), Runtime(precision=precision, threads=threads)):
+            for row, image in enumerate(batch):
+                prediction = {"path": image.path} | self.task.predict(outputs[row], self.classes, self.wnids, top)
+                prediction |= {} if flags is None else {"unfamiliar": bool(flags[row])}
+                yield prediction | ({"probabilities": outputs[row].tolist()} if probabilities else {})
+
+    @type_checked("images")
+    def probabilities(self, images: Images, precision: str = "exact", threads: int | None = None) -> np.ndarray:
+        """float32 (images, classes), in the order of `classes`. Rows match the images one for one."""
+        self._check_has_probabilities()
+        batches = self._outputs(_one_for_one(images), Runtime(precision=precision, threads=threads))
+        return np.concatenate([outputs for _, outputs, _ in batches])
+
+    def _check_has_probabilities(self) -> None:
+        if self.task.output != "probability":
+            raise PlainnetError(f"A {self.task.name} gives values, not probabilities. `predict` has those.")
+
+    def _outputs(
+        self, images: list[Named], runtime: Runtime
+    ) -> Iterator[tuple[list[Named], np.ndarray, Tensor | None]]:
+        """Batches of images, their activated outputs, and whether each is unfamiliar, if the model can tell."""
+        familiarity = provenance.familiarity if (provenance := self._as_trained()) else None
+        last = list(self.net.layers(nn.Module))[-2:] if familiarity else []
+        net = self.accelerated(Taps(self.net, last) if familiarity else self.net, runtime, len(images))
+
+        def forward(inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+            if familiarity is None:
+                return self.checked(net(inputs)), None
+            features, logits = net(inputs).values()
+            return self.checked(logits), familiarity.is_unfamiliar(features.flatten(1))
+
+        for batch, (logits, flags) in infer_named(self, forward, images, runtime):
+            yield batch, self.task.activate(logits).numpy(), flags
 
     @type_checked("images")
     def features(
@@ -219,9 +283,7 @@ class Model:
 
         `pool` is "mean" or "max" over each map. Rows match the images one for one, so no file is ever skipped.
         """
-        strict = [Named(image.source, in_folder=False) for image in expand(images)]
-        if not strict:
-            raise PlainnetError("Give at least one image.")
+        strict = _one_for_one(images)
         names = [layers] if isinstance(layers, str) else layers
         arrays: dict[str, np.ndarray] = {}
         done = 0

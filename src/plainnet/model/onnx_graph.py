@@ -10,7 +10,8 @@ from torch import Tensor
 
 from plainnet.data.preprocessing import LUMA
 from plainnet.model.model import Model
-from plainnet.nets.layers import Layer, input_channels
+from plainnet.nets.layers import Layer, input_channels, pooled_stages
+from plainnet.nets.pooling import SHORTEST, SOFTENING
 from plainnet.outputs import MAKER
 
 _OPSET = 17
@@ -32,11 +33,16 @@ def to_onnx(model: Model, metadata: dict[str, str]) -> Pieces:
     if input_channels(layers := model.net.describe()) == 1:
         x = graph.add("Conv", x, np.array(LUMA, np.float32).reshape(1, 3, 1, 1))
     first_dense = next(layer for layer in layers if layer.path.startswith("classifier"))
+    outputs: dict[str, str] = {}
     for layer in layers:
         x = graph.add("Flatten", x) if layer is first_dense else x
-        if layer.kind not in ("dropout", "identity"):
+        if layer.kind == "stages":
+            _add_stage_pool(graph, [outputs[name] for name in pooled_stages(layers)], layer.arguments["grid"])
+            x = graph.rename_last(layer.name)
+        elif layer.kind not in ("dropout", "identity"):
             _add_layer(graph, layer, model.net.get_submodule(layer.path), x)
             x = graph.rename_last(layer.name)
+        outputs[layer.name] = x
     graph.rename_last("logits")
     return _with_field(heading, "graph", graph.pieces())
 
@@ -104,11 +110,27 @@ def _add_layer(graph: _Graph, layer: Layer, module: Any, x: str) -> str:
         case "AdaptiveAvgPool2d" if given["output_size"] == 1:
             return graph.add("GlobalAveragePool", x)
         case "AdaptiveAvgPool2d":
-            down, across = (_averages(graph, x, axis, given["output_size"]) for axis in (2, 3))
-            return graph.add("MatMul", graph.add("MatMul", down, x), graph.add("Transpose", across))
+            return _adaptive_average(graph, x, given["output_size"])
         case "LeakyReLU":
             return graph.add("LeakyRelu", x, alpha=float(given["negative_slope"]))
     return graph.add(layer.type.capitalize(), x)
+
+
+def _add_stage_pool(graph: _Graph, maps: list[str], grid: int) -> str:
+    blocks = [graph.add(operator, x) for x in maps for operator in ("GlobalAveragePool", "GlobalMaxPool")]
+    units = []
+    for pooled in (*blocks, _adaptive_average(graph, maps[-1], grid)):
+        block = graph.add("Flatten", pooled)
+        softened = graph.add("Add", graph.add("Abs", block), np.float32(SOFTENING))
+        root = graph.add("Div", block, graph.add("Sqrt", softened))
+        length = graph.add("Max", graph.add("ReduceL2", root, axes=[1]), np.float32(SHORTEST))
+        units.append(graph.add("Div", root, length))
+    return graph.add("Concat", *units, axis=1)
+
+
+def _adaptive_average(graph: _Graph, x: str, side: int) -> str:
+    down, across = (_averages(graph, x, axis, side) for axis in (2, 3))
+    return graph.add("MatMul", graph.add("MatMul", down, x), graph.add("Transpose", across))
 
 
 def _averages(graph: _Graph, x: str, axis: int, side: int) -> str:

@@ -47,6 +47,8 @@ class Architecture:
     activation: str = "relu"
     batch_norm: bool = False
     """Whether batch norm stands between each convolution and its activation."""
+    head: str = "dense"
+    """`pooled` has no hidden dense layers: its one linear layer reads the last three stages."""
     final_side: int | None = None
     """The last map is averaged to this side. None stands for the side that it has at `size`."""
     dense: tuple[int, ...] = (4096, 4096)

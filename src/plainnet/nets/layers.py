@@ -33,6 +33,7 @@ LAYER_TYPES = {
     "MaxPool2d": LayerType("pool", "pool", {**_WINDOW, "ceil_mode": False}),
     "AvgPool2d": LayerType("pool", "pool", {**_WINDOW, "ceil_mode": False, "count_include_pad": True}),
     "AdaptiveAvgPool2d": LayerType("average", "avgpool", {"output_size": 1}),
+    "StagePool": LayerType("stages", "pooled", {"stages": 3, "grid": 3}),
     "Dropout": LayerType("dropout", "drop", {"p": 0.5}),
     "Identity": LayerType("identity", "identity", {}),
     "LeakyReLU": LayerType("relu", "relu", {"negative_slope": 0.01}),
@@ -47,7 +48,7 @@ class Layer:
     path: str
     """As in the state dict: features.12."""
     type: str
-    """The class in `torch.nn`."""
+    """The class in `torch.nn`, or plainnet's StagePool."""
     arguments: dict[str, Any]
 
     @property
@@ -65,6 +66,8 @@ def unroll(architecture: Architecture, classes: int) -> list[Layer]:
     if not 1 <= classes <= MOST_CLASSES:
         raise PlainnetError(f"A network needs at least one class and at most {MOST_CLASSES:,}, not {classes:,}.")
     layers = [_layer(f"features.{index}", *row) for index, row in enumerate(_features(architecture))]
+    if architecture.head == "pooled":
+        return with_pooled_head(layers, classes, architecture.size)
     channels, side, _ = output_shapes(layers, architecture.size)[-1]
     side = architecture.final_side or side
     layers.append(_layer("avgpool", "avgpool", "AdaptiveAvgPool2d", [side]))
@@ -72,6 +75,36 @@ def unroll(architecture: Architecture, classes: int) -> list[Layer]:
         layers.append(_layer(f"classifier.{index}" if architecture.dense else "classifier", *row))
     check_layers(layers, architecture.size)
     return layers
+
+
+def with_pooled_head(layers: Sequence[Layer], classes: int, size: int) -> list[Layer]:
+    """In place of any head that they have."""
+    layers = [layer for layer in layers if layer.path.startswith("features")]
+    layers.append(_layer("avgpool", "pooled", "StagePool", []))
+    layers.append(_layer("classifier", "fc", "Linear", [sum(pooled_blocks(layers)), classes]))
+    check_layers(layers, size)
+    return layers
+
+
+def pooled_stages(layers: Sequence[Layer]) -> list[str]:
+    """The layers whose maps a pooled head reads: pools, and then the last before it. None for another head."""
+    place = next((index for index, layer in enumerate(layers) if layer.kind == "stages"), 0)
+    if not place:
+        return []
+    pools = [layer.name for layer in layers[:place] if layer.kind == "pool" and layer.path.count(".") == 1]
+    return [*pools[:-1], layers[place - 1].name][-layers[place].arguments["stages"] :]
+
+
+def pooled_blocks(layers: Sequence[Layer]) -> list[int]:
+    """The size of each block in a pooled head's output."""
+    stages = pooled_stages(layers)
+    channels = input_channels(layers)
+    blocks = []
+    for layer in layers:
+        channels = layer.arguments.get("out_channels", channels)
+        blocks += [channels] * 2 * (layer.name in stages)
+        blocks += [channels * layer.arguments["grid"] ** 2] if layer.kind == "stages" else []
+    return blocks
 
 
 def _layer(path: str, name: str, type: str, values: list[Any]) -> Layer:
@@ -133,6 +166,8 @@ def output_shapes(layers: Sequence[Layer], size: int) -> list[tuple[int, ...]]:
     for layer in layers:
         if layer.path.startswith("classifier"):
             shapes.append((layer.arguments.get("out_features", math.prod(shapes[-1])),))
+        elif layer.kind == "stages":
+            shapes.append((sum(pooled_blocks(layers)),))
         else:
             side = layer.arguments.get("output_size") or _side_after(layer, shapes[-1][-1])
             shapes.append((layer.arguments.get("out_channels", shapes[-1][0]), side, side))
@@ -168,7 +203,7 @@ def _check_layer(layer: Layer) -> None:
         raise PlainnetError(f"{layer.path} is a {layer.type}. plainnet can describe only: {', '.join(LAYER_TYPES)}.")
     is_for_maps = layer.type.endswith(("2d", "ResponseNorm"))
     is_misplaced = is_for_maps if layer.path.startswith("classifier") else layer.type in ("Linear", "BatchNorm1d")
-    if is_misplaced or not layer.name.isidentifier():
+    if is_misplaced or (layer.kind == "stages" and layer.path != "avgpool") or not layer.name.isidentifier():
         raise PlainnetError(f"{layer.path} cannot be a {layer.type} called {layer.name!r}.")
     for name, value in layer.arguments.items():
         default = LAYER_TYPES[layer.type].defaults[name]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from plainnet.arguments import type_checked
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.nets.layers import LAYER_TYPES, Layer, minimum_size, unroll
 from plainnet.nets.options import Options, vary
+from plainnet.nets.pooling import StagePool
 
 _PARTS = ("features", "avgpool", "classifier")
 _USUAL = {"padding_mode": "zeros", "dilation": 1, "return_indices": False, "divisor_override": None}
@@ -18,7 +20,10 @@ _USUAL |= {"affine": True, "track_running_stats": True}
 
 
 class Network(nn.Module):
-    """Convolutional `features`, averaged to a fixed side by `avgpool`, then the dense `classifier`."""
+    """Convolutional `features`, averaged to a fixed side by `avgpool`, then the dense `classifier`.
+
+    Under the pooled head, `avgpool` is a `StagePool`, which reads the last three stages of `features`.
+    """
 
     def __init__(self, layers: Sequence[Layer], architecture: str, options: Options) -> None:
         """`architecture` and `options` only say where the layers came from."""
@@ -36,13 +41,22 @@ class Network(nn.Module):
                 if container not in parent._modules:
                     parent.add_module(container, nn.Sequential())
                 parent = parent.get_submodule(container)
-            module = getattr(nn, layer.type)(**layer.arguments)
+            module = _class_of(layer.type)(**layer.arguments)
             module.layer_name = layer.name
             parent.add_module(key, module)
 
     def forward(self, images: Tensor) -> Tensor:
         """Normalised images (batch, channels, height, width) to logits (batch, classes)."""
+        if not torch.jit.is_scripting() and isinstance(self.avgpool, StagePool):
+            return self.classifier(self.avgpool(*self._stages(images, self.avgpool.stages)))
         return self.classifier(self.avgpool(self.features(images)).flatten(1))
+
+    def _stages(self, x: Tensor, count: int) -> list[Tensor]:
+        pools = [end for end, layer in enumerate(self.features, 1) if isinstance(layer, nn.MaxPool2d | nn.AvgPool2d)]
+        maps = []
+        for start, end in pairwise([0, *[*pools[:-1], len(self.features)][-count:]]):
+            maps.append(x := self.features[start:end](x))
+        return maps
 
     def __call__(self, images: Tensor) -> Tensor:
         try:
@@ -68,6 +82,10 @@ class Network(nn.Module):
     def head(self) -> nn.Linear:
         """The layer that gives the logits."""
         return list(self.layers(nn.Linear).values())[-1]
+
+    def last_hidden(self) -> str:
+        """The name of the layer whose output the head takes."""
+        return self.named_layers()[-2][0]
 
     def named_layers(self) -> list[tuple[str, str, nn.Module]]:
         """The name, path and module of each layer, in the order that they run."""
@@ -111,9 +129,13 @@ def _split_name(name: str) -> tuple[str, str]:
     return name[:digit], name[digit:]
 
 
+def _class_of(type: str) -> Any:
+    return StagePool if type == StagePool.__name__ else getattr(nn, type)
+
+
 def _class_name(module: nn.Module) -> str:
     kind = nn.utils.parametrize.type_before_parametrizations(module)
-    is_impostor = kind.__name__ in LAYER_TYPES and kind is not getattr(nn, kind.__name__)
+    is_impostor = kind.__name__ in LAYER_TYPES and kind is not _class_of(kind.__name__)
     return f"Custom{kind.__name__}" if is_impostor else kind.__name__
 
 

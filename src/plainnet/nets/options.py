@@ -24,6 +24,7 @@ class Options(Declared):
     widths: tuple[int, ...] | None = option("N,N,...", "Network: each convolution's filters.", within=(1, 4096))
     in_channels: int | None = option("N", "Network: the input's channels; 1 for grey.", within=(1, 4096))
     dense: tuple[int, ...] | None = option("N,N,...", "Network: hidden dense sizes, or `none`.", within=(1, 32_768))
+    head: str | None = option("NAME", "Network: pooled, or the papers' dense layers.", choices=("pooled", "dense"))
     size: int | None = option("N", "Network: the input's side in pixels.", within=(1, LARGEST_SIZE))
     drop_conv: str | None = option("LAYER", "Network: leave this convolution out.")
     kernel: int | None = option("5|7", "Network: one such kernel for each stack of 3x3 ones.", choices=(5, 7))
@@ -32,11 +33,20 @@ class Options(Declared):
         """Without the other options of a subclass."""
         return Options(**{name: getattr(self, name) for name in Options.declarations()})
 
+    def changed_by(self, changes: "Options") -> "Options":
+        """A pooled head takes the dense layers' options away with them."""
+        kept = replace(self, dense=None, dropout=None) if changes.head == "pooled" else self
+        return replace(kept, **changes.given())
+
 
 def vary(name: str, options: Options) -> Architecture:
     """The table of the architecture `name` with `options` applied."""
     base = find_architecture(name)
     table = replace(base, **{key: value for key, value in options.given().items() if hasattr(base, key)})
+    if table.head == "pooled":
+        if options.dense or options.dropout:
+            raise PlainnetError("--dense and --dropout are for hidden dense layers, which --head pooled has none of.")
+        table = replace(table, dense=())
     if len(table.dense) > _MOST_DENSE_LAYERS:
         raise PlainnetError(f"dense must be at most {_MOST_DENSE_LAYERS} sizes, not {len(table.dense)}.")
     if options.dropout and not table.dense:

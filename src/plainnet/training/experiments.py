@@ -30,13 +30,14 @@ from plainnet.training.train import resolved, start_run
 
 _VALIDATION_SHARE = 0.1  # `train`'s own 500 images would hide most differences
 _TRAINING_ERROR = 0.25  # the mark in the AlexNet paper's figure 1
-_FIXED = ("data", "seed", "out", "quiet", "validation", "split", *Reading.declarations())
+_OF_THE_SPLIT = ("split", "split_seed", "test", "validation")
+_FIXED = ("data", "seed", "out", "quiet", *_OF_THE_SPLIT, *Reading.declarations())
 # These change nothing, or act only through the rows, the weights, the recipe and the preprocessing.
-_INDIRECT = ("threads", "weights", "split", "validation", "train_images", "train_from", "balance", "fit", "scale")
+_INDIRECT = ("threads", "weights", "train_images", "train_from", "fine_tune", "balance", "fit", "scale")
 
 
 class Trial(NamedTuple):
-    top1: float
+    score: float
     images: int
     history: list[Epoch]
 
@@ -47,10 +48,11 @@ Trials = Sequence[Trial | None]
 
 @dataclass(frozen=True, kw_only=True)
 class Arm:
-    """Accuracies are on validation images, as fractions of 1. None where a figure cannot be had."""
+    """Scores are on validation images, as fractions of 1. None where a figure cannot be had."""
 
     value: str
     top1: float | None
+    """The score, if the task is classes."""
     deviation: float | None
     """The standard deviation between seeds."""
     difference: float | None
@@ -62,6 +64,8 @@ class Arm:
     """On the training batches, between epochs. None unless every seed got there."""
     seconds: float | None
     """For the epochs of one run."""
+    score: float | None
+    """The mean of the comparison's figure."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,8 @@ class Comparison:
     arms: list[Arm]
     folder: Path
     """Holds comparison.csv and comparison.png."""
+    figure: str
+    """What the scores are: top1, mean_ap or r2."""
 
 
 @type_checked()
@@ -117,15 +123,18 @@ def compare(
                 say(f"{setting} = {label}, seed {seed} of 0 to {seeds - 1}")
                 setup = set_up_arm(config, seed)
                 own.append(_trial(setup, located, RunFolder(user_path(arms) / _name(setup))))
-        judged = judge(labels, trials)
-        write_verdict(folder, setting, judged, trials)
-        return Comparison(setting, judged, folder)
+        figure = TASKS[dataset.task].headline
+        comparison = Comparison(setting, judge(labels, trials, figure), folder, figure)
+        write_verdict(comparison, trials)
+        return comparison
 
 
 def _check(setting: str, values: Sequence[Any], seeds: int, settings: dict[str, Any]) -> None:
     if setting in _FIXED or "seed" in settings:
         name = setting if setting in _FIXED else "seed"
         raise PlainnetError(f"A comparison cannot vary or set {name}: every arm gets the same images and seeds.")
+    if setting == "folds" or settings.get("folds"):
+        raise PlainnetError("A comparison repeats over seeds, not folds. Raise --seeds, and leave out --folds.")
     if settings.get(setting) is not None:
         raise PlainnetError(f"{setting} is both varied and set. Leave one out.")
     if len(values) < 2:
@@ -147,7 +156,13 @@ def _hash(*facts: object) -> str:
 def _name(setup: Setup) -> str:
     """The same for two runs that would train the same network in the same way, however each was asked for."""
     facts = asdict(replace(setup.settings, data=""))
-    for name in (*_INDIRECT, *Options.declarations(), *facts["recipe"], *facts["recipe"]["augmentation"]):
+    for name in (
+        *_INDIRECT,
+        *_OF_THE_SPLIT,
+        *Options.declarations(),
+        *facts["recipe"],
+        *facts["recipe"]["augmentation"],
+    ):
         facts["config"].pop(name, None)
     weights = hashlib.sha256()
     for tensor in setup.start.net.state_dict().values() if setup.start else ():
@@ -171,19 +186,24 @@ def _trial(setup: Setup, data: DataSource, folder: RunFolder) -> Trial | None:
         return None
     task = TASKS[setup.dataset.task]
     result = folder.read_result(task)
-    return Trial(getattr(result, task.metric), result.images, folder.read_history())
+    if (figure := getattr(result, task.headline)) is None:
+        raise PlainnetError(
+            f"The validation images are too few, or too alike, for {task.headline}. Raise --validation."
+        )
+    return Trial(figure, result.images, folder.read_history())
 
 
-def judge(labels: Sequence[str], trials: Sequence[Trials]) -> list[Arm]:
+def judge(labels: Sequence[str], trials: Sequence[Trials], figure: str = "top1") -> list[Arm]:
     arms = []
     for label, own in zip(labels, trials, strict=True):
         done = [trial for trial in own if trial is not None]
-        scores = [trial.top1 for trial in done]
+        scores = [trial.score for trial in done]
         epochs = [_epochs_to_mark(trial.history) for trial in done]
         difference, margin, verdict = (None, None, "baseline") if own is trials[0] else _against(own, trials[0])
         arm = Arm(
             value=label,
-            top1=statistics.mean(scores) if done else None,
+            top1=statistics.mean(scores) if done and figure == "top1" else None,
+            score=statistics.mean(scores) if done else None,
             deviation=statistics.stdev(scores) if len(done) > 1 else None,
             difference=difference,
             margin=margin,
@@ -199,7 +219,7 @@ def _against(own: Trials, baseline: Trials) -> tuple[float | None, float | None,
     from scipy.stats import t
 
     pairs = [(ours, theirs) for ours, theirs in zip(own, baseline, strict=True) if ours and theirs]
-    differences = [ours.top1 - theirs.top1 for ours, theirs in pairs]
+    differences = [ours.score - theirs.score for ours, theirs in pairs]
     if len(pairs) < 2:
         return differences[0] if pairs else None, None, "too few seeds to tell from noise"
     deviation = max(statistics.stdev(differences), 1 / pairs[0][0].images)  # scores move in steps of one image
@@ -224,22 +244,25 @@ def check_verdict_folder(folder: Path) -> None:
         check_replaceable(folder / f"comparison{suffix}", suffix)
 
 
-def write_verdict(folder: Path, setting: str, arms: Sequence[Arm], trials: Sequence[Trials]) -> None:
+def write_verdict(comparison: Comparison, trials: Sequence[Trials]) -> None:
     from matplotlib.figure import Figure
 
+    folder = comparison.folder
+    setting = comparison.setting
+    arms = comparison.arms
     folder.mkdir(parents=True, exist_ok=True)
     write_table(folder / "comparison.csv", ({"setting": setting, **asdict(arm)} for arm in arms))
     figure = Figure((9.6, 3.6), layout="constrained")
     means, curves = figure.subplots(1, 2)
     for place, (arm, own) in enumerate(zip(arms, trials, strict=True)):
         for trial in filter(None, own):
-            means.plot(place + 0.1, 100 * trial.top1, ".", color=f"C{place}", alpha=0.5)
+            means.plot(place + 0.1, 100 * trial.score, ".", color=f"C{place}", alpha=0.5)
             errors = [100 * (1 - row.train_metric) for row in trial.history]
             curves.plot(range(1, len(errors) + 1), errors, ".-", color=f"C{place}", alpha=0.7)
-        if arm.top1 is not None:
-            means.errorbar(place, 100 * arm.top1, 100 * (arm.deviation or 0), fmt="o", color=f"C{place}", capsize=4)
+        if arm.score is not None:
+            means.errorbar(place, 100 * arm.score, 100 * (arm.deviation or 0), fmt="o", color=f"C{place}", capsize=4)
     means.set_xticks(range(len(arms)), [arm.value for arm in arms], parse_math=False)
-    means.set(xlim=(-0.5, len(arms) - 0.5), xlabel=setting, ylabel="Validation accuracy, %")
+    means.set(xlim=(-0.5, len(arms) - 0.5), xlabel=setting, ylabel=f"Validation {comparison.figure}, %")
     means.set_title("Mean, standard deviation, and each seed", fontsize="medium")
     curves.set(xlabel="Epoch", ylabel="Training error, %")
     curves.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)

@@ -7,11 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from plainnet.data.dataset import Dataset
 from plainnet.data.preprocessing import from_rgb
 from plainnet.model import Model
+from plainnet.nets.layers import Layer, pooled_stages
 from plainnet.nets.network import Network, build
 from plainnet.nets.options import vary
-from plainnet.training.setup import Setup
+from plainnet.nets.pooling import StagePool
+from plainnet.training.setup import Setup, own_names
 from plainnet.training.symmetry import Twins
 
 _SAMPLE_PIXELS = 5000 * 32 * 32  # of the training set, for an initialisation to look at
@@ -27,7 +30,7 @@ def first_network(setup: Setup, images: Sequence[np.ndarray]) -> Network:
     preprocessing = setup.settings.preprocessing
     layers = setup.layers()
     torch.manual_seed(config.seed)
-    if setup.start is not None and layers[:-1] == setup.start.net.describe()[:-1]:
+    if setup.start is not None and _weighted(layers[:-1]).items() <= _weighted(setup.start.net.describe()).items():
         with torch.device("meta"):  # drawing VGG16's weights only to replace them is slow
             net = Network(layers, str(config.arch), config.network_options())
         net.to_empty(device="cpu")
@@ -37,12 +40,16 @@ def first_network(setup: Setup, images: Sequence[np.ndarray]) -> Network:
         inputs = from_rgb(preprocessing.normalise(preprocessing.pixels(images[row] for row in sample)), net)
         initialise(net, recipe.initialisation, inputs, recipe.symmetric)
     if setup.start is not None:
-        transfer(setup.start, net, setup.dataset.classes, recipe.copied_convs)
+        transfer(setup.start, net, setup.dataset, recipe.copied_convs)
     return net
 
 
+def _weighted(layers: Sequence[Layer]) -> dict[str, str]:
+    return {layer.name: repr(layer) for layer in layers if layer.kind in ("conv", "batch_norm", "dense")}
+
+
 @torch.no_grad()
-def transfer(source: Model, net: Network, classes: Sequence[str], copied_convs: int | None) -> None:
+def transfer(source: Model, net: Network, dataset: Dataset, copied_convs: int | None) -> None:
     """Copy layers by name. A deeper network's new layers begin as the identity, so that it starts as good.
 
     VGG's section 3.1 instead copies only the first few convolutions, `copied_convs`, and the dense layers.
@@ -50,16 +57,17 @@ def transfer(source: Model, net: Network, classes: Sequence[str], copied_convs: 
     convs = list(source.net.layers(nn.Conv2d))
     new = [conv for name, conv in net.layers(nn.Conv2d).items() if name not in convs]
     skipped = convs[copied_convs:] if copied_convs and new else []
+    kept = list(net.layers(nn.Module))[:-1]
     for name, layer in list(source.net.layers(nn.Module).items())[:-1]:
-        if layer.state_dict() and name.replace("bn", "conv") not in skipped:
+        if layer.state_dict() and name in kept and name.replace("bn", "conv") not in skipped:
             net.layer(name).load_state_dict(layer.state_dict())
     for conv in [] if copied_convs else new:
         nn.init.dirac_(conv.weight, conv.groups)
         conv.get_parameter("bias").zero_()
-    known = next((names for names in (source.classes, source.wnids or []) if sorted(names) == sorted(classes)), None)
+    known = own_names(source, dataset) if source.net.head().in_features == net.head().in_features else None
     for name, parameter in net.head().named_parameters():
         if known and (trained := getattr(source.net.head(), name)) is not None:
-            parameter.copy_(trained[[known.index(each) for each in classes]])
+            parameter.copy_(trained[[known.index(each) for each in dataset.classes]])
         else:
             parameter.zero_()  # random logits would send large gradients through the trained layers
 
@@ -115,8 +123,14 @@ def _with_unit_variance(net: Network, images: Tensor) -> None:
     _whiten_and_pass_through(net, images)
     x = images[: max(8, len(images) // 20)]
     weighted = net.weighted_layers()
+    stages = dict.fromkeys(pooled_stages(net.describe()), x)
     for name, layer in net.layers(nn.Module).items():
-        x = x if isinstance(layer, nn.Dropout) else layer(x.flatten(1) if isinstance(layer, nn.Linear) else x)
+        if isinstance(layer, StagePool):
+            x = layer(*stages.values())
+        elif not isinstance(layer, nn.Dropout):
+            x = layer(x.flatten(1) if isinstance(layer, nn.Linear) else x)
+        if name in stages:
+            stages[name] = x
         if name in weighted:
             mean = x.mean([axis for axis in range(x.ndim) if axis != 1], keepdim=True)
             factor = output_scale(net, name) / (x - mean).std().clamp(min=1e-3)

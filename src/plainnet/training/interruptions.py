@@ -2,15 +2,20 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NoReturn
 
+import torch
+
+from plainnet import processes
 from plainnet.errors import WriteError
 from plainnet.files import shell_word
 from plainnet.terminal import say
 
+_SECONDS_BETWEEN_SAVES = 300
 _ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 _USUAL_HANDLERS = {signal.SIGINT: signal.default_int_handler, **dict.fromkeys(_ENDINGS, signal.SIG_DFL)}
 
@@ -47,6 +52,12 @@ class Interruptions:
             self._may_wait = False
         if self.pending:
             self.stop()
+
+    def poll(self, saved_at: float) -> tuple[bool, bool]:
+        """Whether a signal has come, and whether a few minutes have passed. All processes get the same answer."""
+        reasons = [self.pending, time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES]
+        must_stop, is_due = processes.all_reduce(torch.tensor(reasons)).tolist()
+        return bool(must_stop), bool(is_due)
 
     def stop(self) -> NoReturn:
         raise KeyboardInterrupt if self.pending == signal.SIGINT else SystemExit(128 + self.pending)

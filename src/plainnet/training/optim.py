@@ -36,7 +36,7 @@ class Optimisers:
 
     def __init__(self, net: Network, recipe: Recipe, batch_size: int, runtime: Runtime) -> None:
         self.net = net
-        self.each = make_optimisers(net, recipe, batch_size, runtime.precision) if recipe.descends else []
+        self.each = make_optimisers(net, recipe, batch_size, runtime.precision)
         self.groups = [group for optimiser in self.each for group in optimiser.param_groups]
         self.full_rates = [group["lr"] for group in self.groups]
         self._rates_on_card: Tensor | None = None
@@ -198,7 +198,7 @@ def fit_head(head: nn.Linear, features: Tensor, mean_loss: Callable[[Tensor], Te
     """Fit the last layer alone, on features that are computed once.
 
     It minimises the summed loss plus `penalty` / 2 times the squared weights, on centred features of unit length.
-    The problem is convex, so there is no rate to choose. `features` is rescaled in place and put back.
+    The problem is convex, so there is no rate to choose. `features` is overwritten.
     """
     centre = features.mean(0)
     length = (features.sub_(centre).norm() / len(features) ** 0.5).clamp(min=1e-12)
@@ -216,6 +216,5 @@ def fit_head(head: nn.Linear, features: Tensor, mean_loss: Callable[[Tensor], Te
 
     optimiser.step(objective)
     with torch.no_grad():
-        features.mul_(length).add_(centre)
         head.weight.copy_(weight / length)
         head.bias.copy_(bias - head.weight @ centre)

@@ -1,8 +1,8 @@
 """What a run says: what it will do and for how long, each epoch's figures, and that it is not learning."""
 
 import time
+from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -10,6 +10,7 @@ from plainnet.engine import accelerate
 from plainnet.nets.summary import summarise
 from plainnet.options import Runtime
 from plainnet.runtime import own_random_state
+from plainnet.tasks import TASKS
 from plainnet.terminal import abridged, duration, is_quiet, say, so_many, warn
 from plainnet.training.run_folder import Epoch
 from plainnet.training.setup import Settings, Setup
@@ -20,6 +21,9 @@ _PER_TRAINED_WEIGHT = 3000
 _PER_FROZEN_WEIGHT = 800
 _PER_SAVED_WEIGHT = 3000
 _PER_PIXEL = 6000  # loading it, which is most of a narrow network's time
+_IMAGES_TO_FINE_TUNE = 500
+_IMAGES_FOR_EACH_OUTPUT = 100
+_GOOD_ENOUGH = 0.95
 _FIXED_SECONDS = 8  # building the network, saving it and drawing the report
 
 
@@ -30,21 +34,25 @@ def announce(setup: Setup) -> None:
     config = setup.settings.config
     recipe = setup.settings.recipe
     skipped = f"; {len(dataset.skipped):,} skipped" if dataset.skipped else ""
-    say("Images: " + ", ".join(f"{len(rows):,} {name}" for name, rows in setup.splits.items()) + skipped)
-    sizes = zip(dataset.classes, np.bincount(dataset.labels, minlength=len(dataset.classes)), strict=True)
-    say(f"{len(dataset.classes):,} classes: " + abridged([f"{name} ({size:,})" for name, size in sizes]))
+    folds = "" if setup.folds is None else f", scored in {setup.folds.max() + 1} folds"
+    say("Images: " + ", ".join(f"{len(rows):,} {name}" for name, rows in setup.splits.items()) + folds + skipped)
+    if dataset.task == "regression":
+        say(f"Regression of: {abridged(dataset.classes)}")
+    else:
+        sizes = [f"{name} ({size:,})" for name, size in dataset.counts().items()]
+        say(f"{len(dataset.classes):,} {'classes' if dataset.targets is None else 'tags'}: {abridged(sizes)}")
     choice = f"Training {config.arch} from scratch"
     if config.weights is not None:
-        choice = (
-            f"Fine-tuning {'' if recipe.descends else 'the head of '}{config.arch} from the weights {config.weights}"
-        )
+        head = f"the {config.head or 'dense'} head"
+        what = f"Fine-tuning {config.arch}, under {head}," if recipe.descends else f"Fitting {head} of {config.arch}"
+        choice = f"{what} from the weights {config.weights}"
     mirroring = "off" if recipe.augmentation.mirror == "never" else "built in" if recipe.symmetric else "on"
     method = (
         f"{config.recipe} recipe, {so_many(recipe.epochs, 'epoch')}, batch {recipe.batch_size}, mirroring {mirroring}"
     )
     balance = ", uneven classes balanced" if recipe.balanced else ""
     place = config.device + (f" in {config.processes} processes" if config.processes > 1 else "")
-    say(f"{choice} on {place}: {method if recipe.descends else 'cached features'}{balance}")
+    say(f"{choice} on {place}: {method if recipe.descends else 'one pass'}{balance}")
     say(f"Input: {setup.settings.preprocessing.describe()}")
     seconds = expected_seconds(setup)
     say(f"Expected time: about {duration(round(seconds, -1 if seconds < 600 else -2))}")
@@ -58,14 +66,21 @@ def expected_seconds(setup: Setup) -> float:
     trained = [layer for layer in summary.layers if layer.parameters and layer.name not in recipe.frozen]
     backward = summary.layers[summary.layers.index(trained[0]) :]
     weights = sum(layer.parameters for layer in trained)
-    passes = summary.multiply_adds + sum(layer.multiply_adds for layer in (*trained, *backward))
+    passes = sum(layer.multiply_adds for layer in (*trained, *backward))
+    if recipe.kept_views:
+        frozen = summary.multiply_adds - (later := sum(layer.multiply_adds for layer in backward))
+        passes = round((passes + later) * recipe.map_crop**2 + frozen * recipe.kept_views / recipe.epochs)
+    else:
+        passes += summary.multiply_adds
     image = _PER_MULTIPLY_ADD * passes + _PER_PIXEL * summary.size**2
     step = _PER_TRAINED_WEIGHT * weights + _PER_FROZEN_WEIGHT * (summary.parameters - weights)
     descent = recipe.descends * counts["train"] * (image + step / recipe.batch_size)
     once = counts.get("test", 0) + sum(recipe.images_for_head(counts["train"], len(setup.dataset.classes)))
+    once += 0 if recipe.descends else counts["train"]
     scoring = _PER_MULTIPLY_ADD * summary.multiply_adds * (once + (recipe.epochs + 1) * counts.get("validation", 0))
     work = recipe.epochs * (descent + _PER_SAVED_WEIGHT * summary.parameters) + scoring
-    return _FIXED_SECONDS + work / _multiply_adds_a_second(setup.settings.config)
+    runs = 1 + (int(setup.folds.max()) if recipe.descends and setup.folds is not None else 0)  # each fold is smaller
+    return _FIXED_SECONDS + runs * work / _multiply_adds_a_second(setup.settings.config)
 
 
 def _multiply_adds_a_second(runtime: Runtime) -> float:
@@ -98,3 +113,12 @@ def warn_of_flat_loss(settings: Settings, loss: float, guessing: float) -> None:
         f"The network is not learning: its loss is {loss:.3f}, and guessing scores {guessing:.3f}. "
         f"Try a --learning-rate below {settings.recipe.learning_rate:g} or {cure}, and check the labels."
     )
+
+
+def advise_fine_tuning(setup: Setup, score: Any) -> None:
+    """After one pass, where there are images enough, and mistakes enough, for it to win clearly."""
+    dataset = setup.dataset
+    figure = getattr(score, TASKS[dataset.task].headline)
+    is_enough = len(setup.splits["train"]) >= max(_IMAGES_TO_FINE_TUNE, _IMAGES_FOR_EACH_OUTPUT * len(dataset.classes))
+    if not setup.settings.recipe.descends and is_enough and figure is not None and figure < _GOOD_ENOUGH:
+        say("With this many images, --fine-tune is likely to do better. It takes about eight times as long.")

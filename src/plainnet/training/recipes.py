@@ -41,7 +41,7 @@ class Recipe:
     schedule: Literal["linear", "cosine", "plateau"]
     """Rates fall to zero along a line or a cosine, or to a tenth whenever the validation error stalls."""
     descends: bool = True
-    """False leaves only the fitting of the head."""
+    """False leaves only a ridge regression for the head."""
     clip_norm: float | None = None
     """The longest gradient, for all layers but the head."""
     head_rate_share: float | None = None
@@ -65,6 +65,10 @@ class Recipe:
     first_head_penalty: float | None = None
     last_head_penalty: float | None = None
     """If given, the head is fitted by itself before the first epoch or after the last, with this weight penalty."""
+    kept_views: int = 0
+    """For so many augmented views of each image, the frozen stages' maps are computed once."""
+    map_crop: float = 1.0
+    """Training sees a random square of those maps, with this share of their side."""
     balanced: bool = False
     """Whether the network learns as if its classes were equally common."""
     fewest_steps: int | None = None
@@ -152,12 +156,19 @@ FINE_TUNING = replace(
     augmentation=replace(TUNED.augmentation, zoom=1.5),
 )
 
+# The pooled head takes maps of any size, so a crop of the frozen maps both augments and halves the work.
+FINE_TUNING_POOLED = replace(
+    FINE_TUNING,
+    kept_views=4,
+    map_crop=0.7,
+    augmentation=replace(TUNED.augmentation, shift=0),
+)
+
 HEAD_ONLY = replace(
     TUNED_FROM_WEIGHTS,
     epochs=1,
     descends=False,
     label_smoothing=0.0,
-    last_head_penalty=0.1,
     augmentation=Augmentation(shift=0, border="reflect", mirror="never"),
 )
 
@@ -211,7 +222,7 @@ def recipe_for(
 
     mirrors = config.symmetric or config.mirror
     if mirrors is None:  # asking for a paper's recipe is asking for its mirrors
-        mirrors = is_known_set or (config.recipe == "paper" and not are_characters(dataset.classes))
+        mirrors = is_known_set or config.turns or (config.recipe == "paper" and not are_characters(dataset.classes))
     mirror = recipe.augmentation.mirror if mirrors else "never"
     may_be_symmetric = recipe.initialisation == "whitened" and can_be_symmetric(table)
     if config.symmetric and not may_be_symmetric:
@@ -232,7 +243,7 @@ def _given(config: Config, part: Recipe | Augmentation) -> dict[str, Any]:
 
 
 def _preset(config: Config, table: Architecture, layers: list[Layer], start: Model | None, is_known: bool) -> Recipe:
-    all_normalised = table.batch_norm and not table.dense
+    all_normalised = table.batch_norm and not table.dense and table.head == "dense"
     if config.head_only:
         return replace(HEAD_ONLY, frozen=_frozen_before(None, layers))
     if config.recipe == "paper":
@@ -245,7 +256,8 @@ def _preset(config: Config, table: Architecture, layers: list[Layer], start: Mod
         return TUNED_FROM_WEIGHTS
     pools = [index for index, layer in enumerate(layers) if layer.kind == "pool"]
     last_two_stages = _convs(layers[pools[-3] if len(pools) > 2 else 0 :]) or _convs(layers)[-1:]
-    return replace(FINE_TUNING, frozen=_frozen_before(last_two_stages[0], layers))
+    preset = FINE_TUNING_POOLED if table.head == "pooled" else FINE_TUNING
+    return replace(preset, frozen=_frozen_before(last_two_stages[0], layers))
 
 
 def _convs(layers: Sequence[Layer]) -> list[str]:
@@ -260,6 +272,16 @@ def _frozen_before(first_trained: str | None, layers: list[Layer]) -> tuple[str,
         check_choice("convolution", first_trained, _convs(layers))
         start = [layer.name for layer in weighted].index(first_trained)
     return tuple(layer.name for index, layer in enumerate(weighted) if index < start or layer.kind == "dense")
+
+
+def for_these_images(recipe: Recipe, config: Config, fit: str, are_photos: bool) -> Recipe:
+    """Outside photos, size itself may be the evidence, and a crop may miss it."""
+    changes = recipe.augmentation
+    if config.scale is not None or fit != "crop":
+        changes = replace(changes, zoom=1.0)
+    is_plain = replace(changes, mirror="never") == Augmentation(shift=0, border=changes.border, mirror="never")
+    views = min(recipe.kept_views, 1 + (changes.mirror != "never") if is_plain and fit != "crop" else recipe.epochs)
+    return replace(recipe, augmentation=changes, kept_views=views, map_crop=recipe.map_crop if are_photos else 1.0)
 
 
 def scaled(preset: Recipe, given: dict[str, Any], images: int, size: int) -> Recipe:

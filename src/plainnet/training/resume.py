@@ -4,6 +4,8 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from plainnet import processes
 from plainnet.arguments import type_checked
 from plainnet.data.dataset import IN_MEMORY
@@ -40,7 +42,8 @@ def resume(
                 read_listing(located, settings.config.reading())  # which refuses what is not data
             say(f"{folder.path} has already finished.")
             return folder.trained_model(str(choose_device(device or "cpu")))
-        folder.check_resumable()
+        if settings.recipe.descends:
+            folder.check_resumable()
         config = settings.config
         if config.processes != processes.world().size:
             config = replace(config, threads=None)
@@ -65,7 +68,8 @@ def _go_on(folder: RunFolder, settings: Settings, located: DataSource) -> None:
     else:
         raise PlainnetError(f"{dataset.location} is not the data that this run began on. Start a new run.")
     with folder.locked():
-        setup = Setup(settings, dataset, splits, _starting_weights(folder, settings))
+        folds = None if recorded.folds is None else np.array(recorded.folds)
+        setup = Setup(settings, dataset, splits, _starting_weights(folder, settings), folds)
         finish_run(setup, setup.load_images(), folder)
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from plainnet.data.dataset import CHANGED, Dataset, Skipped
 from plainnet.data.known import RUN_MARKER
-from plainnet.data.splits import pack_digests, unpack_digests
+from plainnet.data.splits import NEVER_HELD_OUT, pack, unpack
 from plainnet.data.survey import warn_of
 from plainnet.errors import PlainnetError, WriteError
 from plainnet.files import PARTIAL_SUFFIX, check_new_or_empty, remove, scratch_folder, write_file
@@ -66,6 +66,11 @@ class Progress:
     partway: Partway
 
 
+@dataclass(frozen=True)
+class _Rows:
+    temperature: float
+
+
 def named_columns(history: Sequence[Epoch], task: Task) -> dict[str, list[Any]]:
     """As history.csv and the curves have them, where the metric goes by its own name."""
     names = [column.name for column in fields(Epoch)]
@@ -89,21 +94,29 @@ class SplitRows:
     keys: str = ""
     """Each row's `Dataset.keys`, packed."""
     test_names: list[str] = field(default_factory=list)
+    folds: list[int] | None = None
+    """For cross-validation: the fold of each training image."""
 
     def __post_init__(self) -> None:
         if self.keys and len(self.test_names) != len(self.rows.get("test", ())):
             raise ValueError("each test image needs a name")
-        unpack_digests(self.keys)
+        unpack(self.keys)
+        if self.folds is not None:
+            held = set(self.folds) - {NEVER_HELD_OUT}
+            if len(self.folds) != len(self.rows.get("train", ())) or not held or held != set(range(len(held))):
+                raise ValueError("each training image needs a fold")
 
     @classmethod
-    def of(cls, dataset: Dataset, splits: dict[str, np.ndarray]) -> Self:
-        names = [dataset.names[row] for row in splits.get("test", ())]
-        return cls({name: rows.tolist() for name, rows in splits.items()}, pack_digests(dataset.keys()), names)
+    def of(cls, setup: Setup) -> Self:
+        rows = {name: own.tolist() for name, own in setup.splits.items()}
+        names = [setup.dataset.names[row] for row in rows.get("test", ())]
+        return cls(rows, pack(setup.dataset.keys()), names, None if setup.folds is None else setup.folds.tolist())
 
     def checked(self, images: int, origin: Path) -> dict[str, np.ndarray]:
         splits = {name: np.array(rows) for name, rows in self.rows.items()}
         listed = np.concatenate([np.arange(0), *splits.values()])
-        if "train" not in splits or len(splits) < 2 or len(np.intersect1d(listed, np.arange(images))) < len(listed):
+        is_divided = "train" in splits and (len(splits) > 1 or self.folds)
+        if not is_divided or len(np.intersect1d(listed, np.arange(images))) < len(listed):
             raise PlainnetError(f"{origin} is damaged: it lists an image twice, or one that is not there.")
         return splits
 
@@ -111,7 +124,7 @@ class SplitRows:
         """For data that has changed. None unless only some of its test images have, which steer nothing."""
         if not self.keys:
             return None
-        keys = unpack_digests(self.keys)
+        keys = unpack(self.keys)
         recorded = self.checked(len(keys), origin)
         unclaimed = defaultdict(list)
         for row, key in reversed(list(enumerate(dataset.keys().tolist()))):
@@ -148,6 +161,8 @@ class RunFolder:
         self.model_file = path / file.MODEL_FILE
         self.result_file = path / "result.json"
         self.report_file = path / "report.html"
+        self.folds_folder = path / "folds"
+        self.features_file = path / "features.safetensors"
         self._history_is_held = False
 
     @rank_zero_only
@@ -201,7 +216,7 @@ class RunFolder:
         raise PlainnetError(f"Another command has just taken {self.path}. Choose another --out.")
 
     def _write_setup(self, setup: Setup) -> None:
-        write_file(self.splits_file, file.dump_record(SplitRows.of(setup.dataset, setup.splits)).encode())
+        write_file(self.splits_file, file.dump_record(SplitRows.of(setup)).encode())
         write_file(self.settings_file, file.dump_record(setup.settings, indent=2).encode())
 
     def _has_foreign_settings(self) -> bool:
@@ -247,6 +262,32 @@ class RunFolder:
         progress = file.parse_record(record or "", Progress, self.checkpoint_file)
         file.check_checksum(state, record, self.checkpoint_file)
         return state, progress
+
+    @rank_zero_only
+    def write_rows(self, path: Path, rows: Tensor, temperature: float = 1.0) -> None:
+        """Work in hand, with a row for each image: features, or a fold's outputs."""
+        file.write_tensors(path, {"rows": rows}, _Rows(temperature))
+
+    @rank_zero_only
+    def read_rows(self, path: Path, most: int, columns: int) -> tuple[Tensor, float] | None:
+        """With the temperature. None if they are missing or damaged, since they can be made again."""
+        with suppress(PlainnetError, KeyError):
+            tensors, record = file.read_safetensors(path)
+            file.check_checksum(tensors, record, path)
+            if (rows := tensors["rows"]).shape[1:] == (columns,) and len(rows) <= most:
+                return rows, file.parse_record(record or "", _Rows, path).temperature
+        return None
+
+    @rank_zero_only
+    def fold(self, number: int) -> "RunFolder":
+        (path := self.folds_folder / str(number)).mkdir(parents=True, exist_ok=True)
+        return RunFolder(path)
+
+    @rank_zero_only
+    def clear(self, *paths: Path) -> None:
+        for path in paths:
+            with suppress(OSError):
+                remove(path)
 
     @rank_zero_only
     def write_history(self, history: list[Epoch], task: Task, is_last: bool = False) -> None:

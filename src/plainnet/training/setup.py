@@ -15,23 +15,23 @@ from plainnet.data.dataset import IN_MEMORY, UNSPLIT, Dataset
 from plainnet.data.images import DECODING
 from plainnet.data.known import RUN_MARKER, are_wnids
 from plainnet.data.preprocessing import Preprocessing, choose_fit
-from plainnet.data.reading import KINDS_OF_TARGET
-from plainnet.data.splits import Split, fewer, make_splits
+from plainnet.data.splits import FOLDS, NEVER_HELD_OUT, fewer, has_held_out_split, make_folds, make_splits, seen_before
 from plainnet.data.store import Decoder, keep
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.files import user_path
 from plainnet.model import Model, load
+from plainnet.model.description import Provenance
 from plainnet.model.file import first_mismatch
 from plainnet.model.loading import ModelSource, load_public, own_model_file
 from plainnet.nets.architectures import LARGEST_SMALL_INPUT, WITH_PUBLIC_WEIGHTS, find_architecture
-from plainnet.nets.layers import Layer, unroll
+from plainnet.nets.layers import Layer, pooled_stages, unroll
 from plainnet.nets.network import Network
 from plainnet.nets.options import vary
 from plainnet.nets.summary import summarise
 from plainnet.tasks import TASKS
 from plainnet.terminal import silenced, warn
 from plainnet.training.config import Config
-from plainnet.training.recipes import Recipe, recipe_for
+from plainnet.training.recipes import Recipe, for_these_images, recipe_for
 
 _FEWEST_IMAGES_FOR_VGG16 = 10_000
 _ACTIVATION_BYTES_PER_PASS = 3 << 30
@@ -69,12 +69,16 @@ class Setup:
     """The rows of the data set in each."""
     start: Model | None
     """The starting weights."""
+    folds: np.ndarray | None = None
+    """For cross-validation: the fold of each training image."""
 
     def layers(self) -> list[Layer]:
         return _layers(self.settings.config, len(self.dataset.classes), self.start)
 
     def load_images(self) -> dict[str, Sequence[np.ndarray]]:
         """The training images at the largest scale that is used, and the validation images as they are seen."""
+        if not self.settings.recipe.descends:  # one pass decodes each as it goes
+            return {}
         dataset = self.dataset
         source = "" if dataset.location == IN_MEMORY else dataset.location
         preprocessing = self.settings.preprocessing
@@ -89,9 +93,9 @@ class Setup:
         return {"train": keep(dataset, rows, pool, whole), "validation": keep(dataset, held, np.sort(held), viewed)}
 
 
-def starting_point(config: Config) -> tuple[Model | None, Split | None]:
+def starting_point(config: Config) -> tuple[Model | None, Provenance | None]:
     """The weights and the split that `config` names. This and its network are checked before any image is read."""
-    check_choice("task", config.task or "classes", {*TASKS, *KINDS_OF_TARGET})
+    check_choice("task", config.task or "classes", TASKS)
     if config.arch is not None:
         unroll(vary(config.arch, config), 1)
     start = load_weights(config.weights)
@@ -101,7 +105,7 @@ def starting_point(config: Config) -> tuple[Model | None, Split | None]:
         provenance = load(config.split).provenance if own_model_file(config.split) else None
     if provenance is None:
         raise PlainnetError(f"--split takes a run or a model that plainnet trained, and '{config.split}' is not one.")
-    return start, provenance.split
+    return start, provenance
 
 
 def load_weights(name: ModelSource | None) -> Model | None:
@@ -116,21 +120,16 @@ def lasting_name(weights: ModelSource | None) -> str | None:
     return str(path.resolve()) if own_model_file(weights) or (path / RUN_MARKER).exists() else os.fspath(weights)
 
 
-def set_up(config: Config, dataset: Dataset, start: Model | None, split: Split | None) -> Setup:
+def set_up(config: Config, dataset: Dataset, start: Model | None, recorded: Provenance | None) -> Setup:
     """The mean and deviation of the training images are left to be measured."""
-    if dataset.task not in TASKS:
-        raise PlainnetError(
-            f"The labels are for {dataset.task}, which plainnet cannot train yet. For classes, use --task classes."
-        )
     config = replace(config, task=dataset.task)
     if start is None and (public := _default_weights(config, dataset)):
         start = load_public(public)
         config = replace(config, weights=public)
     if config.weights in WITH_PUBLIC_WEIGHTS and are_wnids(dataset.classes):
         warn("The public weights trained on ImageNet. Imagenette's validation photos are among those they saw.")
-    splits = make_splits(dataset, config.seed, config.validation, start.trained_on() if start else None, split)
-    if config.train_images is not None:
-        splits["train"] = fewer(dataset, splits["train"], config.train_images, config.seed)
+    config = _with_head(config, dataset, start)
+    splits, folds = _split(config, dataset, start, recorded)
     sizes = dataset.sizes[splits["train"]]
 
     config = _with_network(config, sizes, start)
@@ -140,8 +139,7 @@ def set_up(config: Config, dataset: Dataset, start: Model | None, split: Split |
     if start is not None:
         preprocessing = replace(preprocessing, mean=start.preprocessing.mean, std=start.preprocessing.std)
     recipe = recipe_for(config, table, layers, dataset, splits["train"], start)
-    if config.scale is not None or preprocessing.fit != "crop":  # outside photos, size itself may be the evidence
-        recipe = replace(recipe, augmentation=replace(recipe.augmentation, zoom=1.0))
+    recipe = for_these_images(recipe, config, preprocessing.fit, choose_fit(sizes, may_crop=True) == "crop")
     if config.shift is not None and preprocessing.fit == "crop":
         raise PlainnetError("--shift is for whole images, and these are cropped at random. Leave it out, or use --fit.")
 
@@ -157,7 +155,60 @@ def set_up(config: Config, dataset: Dataset, start: Model | None, split: Split |
         preprocessing=preprocessing,
         versions={package: version(package) for package in ("plainnet", "torch", "numba", "numpy")},
     )
-    return Setup(settings, dataset, splits, start)
+    return Setup(settings, dataset, splits, start, folds)
+
+
+def _with_head(config: Config, dataset: Dataset, start: Model | None) -> Config:
+    """Weights that were trained on other photos, elsewhere, get the pooled head. By default only it is fitted."""
+    if start is None:
+        return config
+    is_large = (config.size or start.preprocessing.size) > LARGEST_SMALL_INPUT
+    is_as_it_was = config.arch in (None, start.architecture) and config.network_options().given().keys() <= {
+        "size",
+        "head",
+    }
+    suits = is_large and is_as_it_was and config.recipe == "tuned"
+    if start.options.head == "pooled":
+        if config.head == "dense":
+            raise PlainnetError("These weights have the pooled head, and no dense layers. Leave out --head dense.")
+    elif config.head is None and suits and start.provenance is None and not own_names(start, dataset):
+        config = replace(config, head="pooled")
+    is_pooled = "pooled" in (config.head, start.options.head)
+    return replace(config, head_only=True) if is_pooled and suits and not config.asks_for_descent() else config
+
+
+def own_names(model: Model, dataset: Dataset) -> list[str] | None:
+    """The model's classes or wnids, if they are the data's classes, so that its head can go on as it is."""
+    if not model.task.name == dataset.task == "classes":
+        return None
+    return next(
+        (names for names in (model.classes, model.wnids or []) if sorted(names) == sorted(dataset.classes)), None
+    )
+
+
+def _split(
+    config: Config, dataset: Dataset, start: Model | None, recorded: Provenance | None
+) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
+    """The rows of each split, and any folds."""
+    seed = config.seed_of_the_split()
+    trained_on = start.trained_on() if start else None
+    earlier_folds = recorded.out_of_fold if recorded else None
+    is_open = all(each is None for each in (config.test, config.validation, config.train_images, recorded))
+    count = config.folds or (FOLDS if config.head_only and is_open and not has_held_out_split(dataset) else 0)
+    if count or earlier_folds:
+        splits = make_splits(dataset, seed, 0, trained_on, test_share=0)
+    else:
+        validation = 0 if config.head_only and config.validation is None else config.validation  # ridge needs none
+        splits = make_splits(dataset, seed, validation, trained_on, recorded.split if recorded else None, config.test)
+    if config.train_images is not None:
+        splits["train"] = fewer(dataset, splits["train"], config.train_images, seed)
+    if earlier_folds is None:
+        return splits, make_folds(dataset, splits["train"], count, seed, trained_on) if count else None
+    folds = np.where(seen_before(dataset, trained_on), NEVER_HELD_OUT, earlier_folds.folds_in(dataset))[splits["train"]]
+    if len(np.unique(folds)) < 2:
+        raise PlainnetError("--split does not divide this data into folds. Give the data that it was made on.")
+    folds[folds >= 0] = np.unique(folds[folds >= 0], return_inverse=True)[1]
+    return splits, folds
 
 
 def _usual_side(sizes: np.ndarray) -> float:
@@ -165,20 +216,18 @@ def _usual_side(sizes: np.ndarray) -> float:
 
 
 def _default_weights(config: Config, dataset: Dataset) -> str | None:
-    if config.head_only or config.train_from:
+    if config.head_only or config.fine_tune or config.train_from:
         if config.arch not in (None, *WITH_PUBLIC_WEIGHTS):
             raise PlainnetError(f"{config.arch} has no public weights to keep frozen. Give some with --weights.")
         return config.arch or "vgg16"
-    is_own_network = config.arch is not None or not config.network_options().given().keys() <= {"size", "dropout"}
-    is_large = min(config.size or math.inf, _usual_side(dataset.sizes)) > LARGEST_SMALL_INPUT
-    # The public weights have trained on ImageNet's photos, so no score on those would be honest.
-    return "vgg16" if is_large and not is_own_network and not are_wnids(dataset.classes) else None
+    changes = config.network_options().given().keys() - {"size", "dropout", "head"}
+    return "vgg16" if config.arch is None and not changes and dataset.suits_public_weights(config.size) else None
 
 
 def _with_network(config: Config, sizes: np.ndarray, start: Model | None) -> Config:
     if start is not None:
-        changes = config.network_options().given()
-        config = replace(config, arch=config.arch or start.architecture, **start.options.given() | changes)
+        options = start.options.changed_by(config.network_options())
+        config = replace(config, arch=config.arch or start.architecture, **options.given())
         if not start.is_edited():
             _check_weights_fit(start, _layers(config, len(start.classes), start), str(config.arch))
     elif config.arch is None:
@@ -192,7 +241,9 @@ def _check_weights_fit(start: Model, layers: list[Layer], arch: str) -> None:
     """Every layer that has weights must have a namesake of the same shape."""
     with torch.device("meta"):
         namesakes = Network(layers, arch, start.options).layers(nn.Module)
-    for name, layer in start.net.layers(nn.Module).items():
+    for name, path, layer in start.net.named_layers():
+        if pooled_stages(layers) and not path.startswith("features"):  # the pooled head replaces them
+            break
         if problem := first_mismatch(layer.state_dict(), namesakes.get(name, nn.Identity()).state_dict()):
             problem = problem if name in namesakes else "it is missing"
             raise PlainnetError(f"The weights are for {start.architecture} and do not fit {arch} at {name}: {problem}.")
@@ -213,7 +264,7 @@ def _preprocessing(config: Config, size: int, sizes: np.ndarray, start: Model | 
         return Preprocessing(size=size, scales=(scales[0], scales[-1]))
     as_in_the_paper = config.recipe == "paper" and size > LARGEST_SMALL_INPUT
     may_crop = start is not None and start.preprocessing.fit == "crop"
-    fit = config.fit or ("crop" if as_in_the_paper else choose_fit(sizes, may_crop))
+    fit = config.fit or ("crop" if as_in_the_paper else choose_fit(sizes, may_crop and config.head != "pooled"))
     if fit != "crop":
         return Preprocessing(size=size, pad=fit == "pad")
     if start is not None and may_crop and start.preprocessing.size == size:

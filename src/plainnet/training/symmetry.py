@@ -20,6 +20,7 @@ def can_be_symmetric(architecture: Architecture) -> bool:
         architecture.family == "vgg"
         and architecture.batch_norm
         and not architecture.dense
+        and architecture.head == "dense"
         and architecture.final_side == 1
         and not any(conv.lrn or conv.filters % 2 for conv in architecture.convs)
         and all(stage.pool == Pool(2) for stage in architecture.stages)

@@ -3,10 +3,12 @@
 import inspect
 import math
 import os
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,37 +19,34 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from plainnet import processes
-from plainnet.analysis.report import write_report
-from plainnet.analysis.scoring import score
+from plainnet.analysis.scoring import run_models
 from plainnet.arguments import type_checked
 from plainnet.data.batches import Batch, Batches
 from plainnet.data.findings import tell
-from plainnet.data.known import name_classes
 from plainnet.data.sources import DataSource, locate, read_dataset
-from plainnet.data.splits import Split, is_copy_of, pack_digests, unpack_digests
+from plainnet.data.splits import splits_of_fold
 from plainnet.engine import accelerate
 from plainnet.engine.cuda.graphs import Graphed
 from plainnet.errors import NotFiniteError, PlainnetError
 from plainnet.files import user_path
-from plainnet.model import Model
-from plainnet.model.description import Provenance
+from plainnet.model.familiarity import Familiarity
 from plainnet.model.file import check_tensors
 from plainnet.model.infer import infer
-from plainnet.nets.taps import Taps
+from plainnet.nets.taps import Output
 from plainnet.runtime import advising_on_memory, computing, own_random_state, resolve, send
-from plainnet.tasks import TASKS
 from plainnet.terminal import clock, progress, say, silenced, so_many
 from plainnet.training.config import Config
-from plainnet.training.init import first_network
+from plainnet.training.fitted import Fitted, conclude, first_model, in_model_units, with_history
+from plainnet.training.frozen_maps import FrozenMaps, last_frozen_pool
 from plainnet.training.interruptions import Interruptions
+from plainnet.training.one_pass import fit_in_one_pass
 from plainnet.training.optim import Optimisers, fit_head, rate_factor
 from plainnet.training.progress import announce, say_epoch, warn_of_flat_loss
-from plainnet.training.run_folder import Epoch, Partway, Progress, RunFolder, TrainedModel, named_columns
+from plainnet.training.run_folder import Epoch, Partway, Progress, RunFolder, TrainedModel
 from plainnet.training.setup import Setup, lasting_name, set_up, starting_point
 from plainnet.training.symmetry import Twins
 
 Images = dict[str, Sequence[np.ndarray]]
-_SECONDS_BETWEEN_SAVES = 300
 _SOONEST_SAVE_ON_A_CARD = 30  # seconds. There, saving can take longer than an epoch
 _STEPS_BETWEEN_READINGS = 100  # of the loss on an accelerator, which has to wait for each
 _STEPS_BEFORE_A_LOSS_IS_FLAT = 50
@@ -68,9 +67,9 @@ def train(
     with silenced(quiet), computing(config := resolved(config)):
         if folder is not None:
             folder.check_unused()
-        start, split = starting_point(config)
+        start, recorded = starting_point(config)
         tell(dataset := read_dataset(located, config.reading()))
-        setup = set_up(config, dataset, start, split)
+        setup = set_up(config, dataset, start, recorded)
         return start_run(setup, folder).trained_model(config.device)
 
 
@@ -89,8 +88,8 @@ def start_run(setup: Setup, folder: RunFolder | None) -> RunFolder:
     settings = setup.settings
     images = setup.load_images()
     if setup.start is None:
-        fitted = settings.preprocessing.fitted_to(images["train"], settings.recipe.standardise)
-        setup = replace(setup, settings=replace(settings, preprocessing=fitted))
+        measured = settings.preprocessing.fitted_to(images["train"], settings.recipe.standardise)
+        setup = replace(setup, settings=replace(settings, preprocessing=measured))
     name = f"{Path(settings.data).name.partition('.')[0]}-{settings.config.arch}"
     folder = (folder or RunFolder(Path("runs") / name)).begin(setup, or_next=folder is None)
     with folder.locked():
@@ -99,30 +98,56 @@ def start_run(setup: Setup, folder: RunFolder | None) -> RunFolder:
 
 
 def finish_run(setup: Setup, images: Images, folder: RunFolder) -> None:
-    """The remaining epochs, and then the run's one look at its test images."""
+    """All that is left of it."""
     settings = setup.settings
-    splits = setup.splits
     interruptions = Interruptions()
     with interruptions.caught(folder.path), own_random_state(settings.config.device), torch.enable_grad():
         say(f"Run folder: {folder.path}")
-        trainer = Trainer(setup, images, folder, interruptions)
-        with interruptions.deferred():
-            trainer.fit()
-        temperature = trainer.calibrate()
-        trainer.save_model()
-        model = trainer.model
-        history = trainer.history
-        batch = next(trainer.batches.epoch(0)).pixels.cpu() if settings.recipe.descends else None
-        del trainer  # and with it the optimisers' memory
+        if settings.recipe.descends:
+            fitted = descend(setup, images, folder, interruptions)
+        else:
+            fitted = fit_in_one_pass(setup, folder, interruptions)
+        conclude(setup, fitted, folder)
 
-        held = "test" if "test" in splits and settings.scores_test else "validation"
-        split = "train" if is_copy_of(setup.dataset, splits[held], splits["train"]) else held
-        exact = replace(settings.config, precision="exact")
-        outcomes = score([model], setup.dataset, split, splits[held], exact)
-        shown = asdict(settings) | {"versions": None, "temperature": round(temperature, 4)}
-        processes.rank_zero_only(write_report)(folder.report_file, model, outcomes, splits, shown, exact, batch)
-        folder.write_history(history, model.task, is_last=True)
-        folder.write_result(replace(outcomes.score, temperature=temperature))
+
+def descend(setup: Setup, images: Images, folder: RunFolder, interruptions: Interruptions) -> Fitted:
+    """Any folds, and then the model that is kept."""
+    out_of_fold, temperature = (None, 1.0) if setup.folds is None else cross_validate(setup, folder, interruptions)
+    trainer = Trainer(setup, images, folder, interruptions)
+    if setup.start is not None:
+        setup.start.net.to("meta")  # its weights have been copied
+    trainer.fit()
+    familiarity = trainer.familiarity()
+    temperature = trainer.calibrate(otherwise=temperature)
+    batch = next(trainer.batches.epoch(0)).pixels.cpu()
+    return Fitted(trainer.model, trainer.history, temperature, out_of_fold, familiarity, batch=batch)
+
+
+def cross_validate(setup: Setup, folder: RunFolder, interruptions: Interruptions) -> tuple[np.ndarray, float]:
+    """Each fold is a run of its own. Returns the outputs for the images that they held out, and their temperature."""
+    assert setup.folds is not None
+    config = setup.settings.config
+    outputs = torch.zeros(len(setup.folds), len(setup.dataset.classes))
+    temperatures = []
+    for fold in range(count := setup.folds.max() + 1):
+        is_held = setup.folds == fold
+        kept = folder.folds_folder / f"{fold + 1}.safetensors"
+        if (done := folder.read_rows(kept, is_held.sum(), outputs.shape[1])) is None:
+            say(f"Fold {fold + 1} of {count}")
+            splits = splits_of_fold(setup.dataset, setup.splits, is_held, config.seed_of_the_split(), config.validation)
+            own = replace(setup, splits=splits, folds=None)
+            trainer = Trainer(own, own.load_images(), folder.fold(fold + 1), interruptions)
+            trainer.fit()
+            temperature = trainer.calibrate()
+            found = run_models([trainer.model], own.dataset, "test", splits["test"], replace(config, precision="exact"))
+            done = torch.from_numpy(found[0]), temperature
+            folder.write_rows(kept, *done)
+            folder.clear(trainer.folder.path)
+            del trainer
+        outputs[is_held] = done[0]
+        temperatures.append(done[1])
+    say("The final model, on all the images")
+    return outputs.numpy(), statistics.geometric_mean(temperatures)
 
 
 class Trainer:
@@ -140,22 +165,18 @@ class Trainer:
         self.folder = folder
         self.interruptions = interruptions
 
-        net = processes.rank_zero_only(first_network)(setup, images["train"]).to(self.device)
+        self.model = first_model(setup, images["train"])
+        self.task = self.model.task
+        net = self.model.net
         for norm in net.layers(nn.BatchNorm2d).values():
             norm.momentum = recipe.norm_momentum
         self.frozen = nn.ModuleList(map(net.layer, recipe.frozen)).requires_grad_(False)
-        self.task = TASKS[setup.dataset.task]
-        classes, wnids = name_classes(setup.dataset.classes)
-        self.model = Model(net=net, task=self.task, classes=classes, wnids=wnids, preprocessing=settings.preprocessing)
-        self.split = Split.of(setup.dataset, setup.splits)
-        self.inherited = ""
-        if setup.start is not None:
-            self.inherited = pack_digests(np.setdiff1d(setup.start.trained_on(), unpack_digests(self.split.train)))
-            setup.start.net.to("meta")  # its weights have been copied
 
         rows = {name: setup.splits.get(name, np.arange(0)) for name in images}
-        self.targets = {name: self.task.encode(setup.dataset, rows[name], self.model.indices) for name in images}
-        self.loss = self.task.Loss(self.targets["train"], len(classes), recipe.balanced, self.device)
+        self.units = setup.dataset.units[rows["train"]]
+        self.strata = setup.dataset.strata[rows["train"]]
+        self.targets = {name: self.model.targets(setup.dataset, rows[name]) for name in images}
+        self.loss = self.task.Loss(self.targets["train"], len(self.model.classes), recipe.balanced, self.device)
         self.batches = Batches(
             images["train"], settings.preprocessing, recipe.augmentation, recipe.batch_size, config.seed, self.device
         )
@@ -163,9 +184,13 @@ class Trainer:
         self.optimisers = Optimisers(net, recipe, batch_size, config)
         self.history: list[Epoch] = []
         self.validation_logits: Tensor | None = None
+        self.last_features: tuple[Tensor, Tensor] | None = None
         self.restore()
         self.twins = Twins(net) if recipe.symmetric else None
-        self.accelerated = _in_every_process(accelerate(net, config.precision)) if recipe.descends else net
+        pool = last_frozen_pool(net.describe(), recipe)
+        self.frozen_maps = FrozenMaps(self.model, pool, self.batches, recipe, config) if pool else None
+        trained = Output(net, net.describe()[-1].name, after=pool) if pool else net
+        self.accelerated = _in_every_process(accelerate(trained, config.precision))
 
         # A graph keeps its memory, so as much again must be free for a batch of another size, or for validation.
         self.images_per_pass = config.images_per_pass or batch_size
@@ -181,7 +206,7 @@ class Trainer:
         images = len(self.images["train"])
         warned = False
         done = len(self.history) * images + self.steps * images // len(self.batches)
-        with progress("Training", epochs * images, done) as advance:
+        with self.interruptions.deferred(), progress("Training", epochs * images, done) as advance:
             while len(self.history) < epochs:
                 try:
                     self.history.append(latest := self.run_epoch(advance))
@@ -211,11 +236,11 @@ class Trainer:
         if not self.steps:
             self.enter(Partway())
         if recipe.first_head_penalty is not None and not epoch and not self.steps:
-            self.fit_head(first, recipe.first_head_penalty)
+            self.fit_head(*self.features(first), recipe.first_head_penalty)
 
         self.model.net.train()
         self.frozen.eval()
-        for batch in self.batches.epoch(epoch, self.steps) if recipe.descends else ():
+        for batch in self.batches.epoch(epoch, self.steps):
             self.seed(epoch, self.steps, processes.world().rank)  # for dropout
             factor = rate_factor(recipe, epoch * steps + self.steps, recipe.epochs * steps, self.history)
             self.totals += self.step(batch, factor)
@@ -230,16 +255,16 @@ class Trainer:
 
         if epoch + 1 == recipe.epochs:
             self.accelerated = self.model.net  # which frees the kernels' buffers
-            self.graph = None
+            self.graph = self.frozen_maps = None
             if recipe.last_head_penalty is not None:
-                fitted = self.fit_head(last, recipe.last_head_penalty, None if recipe.descends else advance)
-                self.totals = self.totals if recipe.descends else fitted * images / last
+                self.last_features = self.features(last)
+                self.fit_head(*self.last_features, recipe.last_head_penalty)
         partway = self.settle()
         validation_loss, validation_metric = self.validate()
         last_factor = rate_factor(recipe, (epoch + 1) * steps - 1, recipe.epochs * steps, self.history)
         return Epoch(
             epoch=epoch + 1,
-            learning_rate=recipe.learning_rate * last_factor * recipe.descends,
+            learning_rate=recipe.learning_rate * last_factor,
             train_loss=partway.loss / images,
             train_metric=partway.metric / images,
             validation_loss=validation_loss,
@@ -254,7 +279,10 @@ class Trainer:
         at_once = min(len(batch.rows), self.images_per_pass)
         with advising_on_memory(f"Resume or train with --images-per-pass below {at_once}, or train a smaller network."):
             self.optimisers.scale_rates(factor)
-            inputs = self.model.inputs(batch.pixels, in_place=True)
+            if self.frozen_maps:
+                inputs = self.frozen_maps(batch, len(self.history))
+            else:
+                inputs = self.model.inputs(batch.pixels, in_place=True)
             targets = send(self.targets["train"][batch.rows], self.device)
             if self.graph:
                 return self.graph(partial(self.update, whole=batch.whole), inputs, targets)
@@ -273,15 +301,11 @@ class Trainer:
                 loss = self.loss(logits, own, self.recipe.label_smoothing)
                 weight = len(own) * self.config.processes / whole  # the processes' gradients are averaged
                 self.optimisers.scaler.scale(loss * weight).backward()
-            totals += self.summed(loss, logits, own)
+            totals += torch.stack([loss.detach() * len(own), self.loss.summed_metric(logits.detach(), own)])
         if self.twins:
             self.twins.share_gradients()
         self.optimisers.step()
         return totals
-
-    def summed(self, mean_loss: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
-        """The loss and the metric, both summed over the images, so that batches add up."""
-        return torch.stack([mean_loss.detach() * len(targets), self.task.summed_metric(logits.detach(), targets)])
 
     def validate(self) -> tuple[float | None, float | None]:
         """The mean loss and metric, if there are validation images."""
@@ -289,8 +313,8 @@ class Trainer:
             return None, None
         parts = self.outputs(accelerate(self.model.net), self.images["validation"].__getitem__, range(len(targets)))
         self.validation_logits = logits = self.model.checked(torch.cat(list(parts)))
-        loss = self.loss(logits.to(self.device), targets.to(self.device))
-        return float(loss), float(self.task.summed_metric(logits, targets)) / len(targets)
+        pair = logits.to(self.device), targets.to(self.device)
+        return float(self.loss(*pair)), float(self.loss.summed_metric(*pair)) / len(targets)
 
     def outputs(
         self, module: Callable[[Tensor], Tensor], view: Callable[[int], np.ndarray], rows: Sequence[int]
@@ -301,42 +325,50 @@ class Trainer:
             yield batch.outputs
             self.checkpoint_if_due()
 
-    def fit_head(self, images: int, penalty: float, advance: Callable[[int], None] | None = None) -> Tensor:
-        """On so many training images. Returns their summed loss and metric."""
+    def features(self, images: int) -> tuple[Tensor, Tensor]:
+        """So many of the training images, as rows, and what the head takes for each."""
         self.settle()
         self.seed(images)
-        head = self.model.net.head()
+        net = self.model.net
         rows = torch.randperm(len(self.images["train"]))[:images]
-        last = list(self.model.net.layers(nn.Module))[-2]
-        taps = accelerate(Taps(self.model.net, [last]), self.config.precision)
+        hidden = accelerate(Output(net, net.last_hidden()), self.config.precision)
 
         def central_view(row: int) -> np.ndarray:
             return self.settings.preprocessing.view(self.images["train"][row])
 
-        features = torch.empty(len(rows), head.in_features, device=self.device)
+        features = torch.empty(len(rows), net.head().in_features, device=self.device)
         done = 0
-        for outputs in self.outputs(lambda x: taps(x)[last].flatten(1), central_view, rows.tolist()):
+        for outputs in self.outputs(lambda x: hidden(x).flatten(1), central_view, rows.tolist()):
             features[done : done + len(outputs)] = outputs
             done += len(outputs)
-            if advance:
-                advance(len(outputs))
+        return rows, features
+
+    def fit_head(self, rows: Tensor, features: Tensor, penalty: float) -> None:
+        head = self.model.net.head()
         targets = self.targets["train"][rows].to(self.device)
-        fit_head(head, features, lambda logits: self.loss(logits, targets), penalty)
+        fit_head(head, features.clone(), lambda logits: self.loss(logits, targets), penalty)
         with torch.no_grad():
             for parameter in head.parameters():  # processes must not part by even a rounding
                 parameter.copy_(processes.rank_zero_only(parameter.cpu)())
-            logits = head(features)
-            return self.summed(self.loss(logits, targets), logits, targets)
+
+    def familiarity(self) -> Familiarity | None:
+        """Where the last fit of a pooled head has given the features."""
+        _, last = self.recipe.images_for_head(len(self.units), len(self.model.classes))
+        if not last or self.config.head != "pooled":
+            return None
+        rows, features = self.last_features or self.features(last)  # again, if it was resumed after its last epoch
+        return Familiarity.of(features, self.units[rows.numpy()])
 
     @torch.no_grad()
-    def calibrate(self) -> float:
-        """Fold a temperature, fitted on the validation images, into the last layer. Returns it."""
+    def calibrate(self, otherwise: float = 1.0) -> float:
+        """Finish the last layer: fold in a temperature, fitted on any validation images, and the loss's units."""
         if self.validation_logits is None:  # as when a run is resumed after its last epoch
             self.validate()
         logits = self.validation_logits
-        temperature = 1.0 if logits is None else self.loss.fit_temperature(logits, self.targets["validation"])
+        temperature = otherwise if logits is None else self.loss.fit_temperature(logits, self.targets["validation"])
         for parameter in self.model.net.head().parameters():
             parameter.div_(temperature)
+        in_model_units(self.model.net.head(), self.loss)
         return temperature
 
     def seed(self, *place: int) -> None:
@@ -377,8 +409,7 @@ class Trainer:
 
     def checkpoint_if_due(self) -> None:
         """Every few minutes, and before stopping for a signal. All processes must agree."""
-        reasons = [self.interruptions.pending, time.monotonic() - self.saved_at > _SECONDS_BETWEEN_SAVES]
-        must_stop, is_due = processes.all_reduce(torch.tensor(reasons)).tolist()
+        must_stop, is_due = self.interruptions.poll(self.saved_at)
         is_unsaved = (self.steps or self.saved_epochs < len(self.history)) and len(self.history) < self.recipe.epochs
         if (must_stop or is_due) and is_unsaved:
             self.checkpoint(self.settle())
@@ -407,17 +438,13 @@ class Trainer:
         self.epochs_in_model = self.folder.epochs_in_model()  # which is ahead if the checkpoint is from a backup
 
     def save_model(self) -> None:
-        """Its curves leave out the clock, so that equal runs give equal files."""
-        columns = named_columns(self.history, self.task)
-        self.model.provenance = Provenance(
-            epochs_done=len(self.history),
-            epochs_planned=self.recipe.epochs,
-            split=self.split,
-            inherited=self.inherited,
-            reading=replace(self.config.reading(), images=None),
-            curves={name: values for name, values in columns.items() if name.startswith(("train_", "validation_"))},
-        )
+        """As it is so far."""
+        head = self.model.net.head()
+        as_trained = deepcopy(head.state_dict())
+        in_model_units(head, self.loss)
+        self.model.provenance = with_history(self.model, self.history)
         processes.rank_zero_only(self.model.write)(self.folder.model_file)
+        head.load_state_dict(as_trained)
 
     def divergence(self) -> NotFiniteError:
         kept = f"{self.folder.path} keeps the state after epoch {self.saved_epochs}"

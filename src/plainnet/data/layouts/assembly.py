@@ -64,6 +64,10 @@ def assemble(entries: Entries, reading: Reading) -> Listing:
     splits = {split: np.flatnonzero(declared == split) for split in dict.fromkeys(declared.tolist())}
     signals = _groups(entries, rows.tolist(), meaning.codes[rows].tolist(), reading, findings)
     groups = {signal: hashed_groups(signal, own) for signal, own in signals.items()}
+    names_by_hash: dict[int, str] = {}
+    for signal, own in signals.items():
+        hashes, firsts = np.unique(groups[signal], return_index=True)
+        names_by_hash.update(zip(hashes.tolist(), map(own.__getitem__, firsts.tolist()), strict=True))
     return Listing(
         classes=meaning.names,
         images=[entries.images[row] for row in rows.tolist()],
@@ -72,6 +76,7 @@ def assemble(entries: Entries, reading: Reading) -> Listing:
         targets=None if meaning.targets is None else meaning.targets[rows],
         splits=splits,
         groups=groups,
+        group_names=names_by_hash,
         skipped=entries.skipped,
         findings=findings,
         notes=[*entries.notes, *meaning.notes],
