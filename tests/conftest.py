@@ -1,11 +1,12 @@
 import os
 import sys
+from copy import deepcopy
 
 import hypothesis
 import pytest
 import torch
 from float64_reference import USUAL_EXAMPLES
-from samples import make_images, write_folders
+from samples import make_images, untrained_model, write_folders
 
 import plainnet
 from plainnet.cli import main
@@ -35,6 +36,21 @@ def photos(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained(photos, tmp_path_factory):
     return plainnet.train(photos, epochs=3, out=tmp_path_factory.mktemp("runs") / "colours", device="cpu", quiet=True)
+
+
+@pytest.fixture
+def public(monkeypatch):
+    """A small stand-in for the public VGG16."""
+    model = untrained_model("vgg16", ["a", "b"], size=72, width=0.125, dense=(32, 32))
+    asked = []
+    monkeypatch.setattr("plainnet.training.setup.load_public", lambda name: asked.append(name) or deepcopy(model))
+    model.asked = asked
+    return model
+
+
+@pytest.fixture
+def large(tmp_path):
+    return write_folders(tmp_path / "large", *make_images(30, side=80))
 
 
 @pytest.fixture

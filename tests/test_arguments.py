@@ -42,6 +42,8 @@ def calls(trained, photos, tmp_path_factory):
         plainnet.load: {"source": trained.run},
         plainnet.read_image: {"source": photo},
         plainnet.resume: {"run": trained.run},
+        plainnet.similar: {"model": trained, "image": photo, "among": photos},
+        trained.probabilities: {"images": photo},
         plainnet.train: {"data": photos},
         plainnet.PerceptualLoss: {"model": trained},
         plainnet.PerceptualLoss(trained).forward: {"images": batch, "targets": batch},

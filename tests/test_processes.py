@@ -82,7 +82,8 @@ def test_two_processes_do_the_work_of_one(photos):
 
     alone = plainnet.evaluate(two, "odd")
     (first, second) = (json.loads(Path(f"saw-{n}.json").read_text()) for n in "01")
-    assert first == second and first[0] == alone and alone["images"] == 7 and "already holds a run" in first[1]
+    assert first == second and "already holds a run" in first[1]
+    assert (first[0]["images"], first[0]["top1"], first[0]["auc"]) == (7, alone["top1"], alone["auc"])
     paths = [prediction["path"] for prediction in two.predict("odd")]
     assert [line.split(",")[0] for line in Path("labels.csv").read_text().splitlines()[1:]] == paths
     assert Path("maps/paths.txt").read_text().splitlines() == paths

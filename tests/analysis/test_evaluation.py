@@ -7,7 +7,7 @@ from PIL import Image
 from samples import make_images, write_cifar_binary, write_folders
 
 import plainnet
-from plainnet.tasks import CrossEntropy
+from plainnet.tasks.classes import CrossEntropy
 
 
 def test_on_its_own_data_only_the_held_out_part_is_scored(trained, photos):

@@ -36,9 +36,20 @@ def run(tmp_path_factory):
 def test_the_page_is_whole_and_self_contained(run):
     page = (run.run / "report.html").read_text(encoding="utf-8")
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
-    assert page.count("<img") == 3 + 4 and "<script" not in page and "{{ 7*7 }}" in page
+    assert page.count("<img") == 4 + 4 and "<script" not in page and "{{ 7*7 }}" in page
     for words in ("73.3%", "Skipped files: 1", "duplicate files: 1", "0&amp;.png", "recipe.epochs", "<th>torch"):
         assert words in page
+
+
+def test_the_page_holds_no_absolute_path(run, tmp_path):
+    data = run.run.parent
+    rows = [f"{file},{NAMES[1]}" for file in data.glob("[45]*.png")] + [r"C:\Users\ada\gone.png,=1+1"]
+    (table := tmp_path / "elsewhere.csv").write_text("path,label\n" + "\n".join(rows))
+    plainnet.evaluate(run, table, split="all", report="other.html")
+    for page in (run.run / "report.html", Path("other.html")):
+        text = re.sub(r'"data:[^"]*"', "", page.read_text(encoding="utf-8"))
+        assert str(data.parent) not in text and str(tmp_path) not in text and "Users" not in text
+    assert "gone.png" in text
 
 
 def test_the_table_agrees_with_the_score_and_with_predict(run):

@@ -154,7 +154,7 @@ def test_names_stay_text(command, trained, photos):
         ("train PHOTOS --fit squash", "crop, pad, stretch"),
         ("train PHOTOS --weights MODEL --train-from fc6", "conv1_1"),
         ("evaluate MODEL --data PHOTOS --report earlier.csv", "must end in .html"),
-        ("explain MODEL PHOTOS", "one image"),
+        ("explain MODEL PHOTOS --out one.png", "must be a folder"),
         ("explain MODEL one.png --class teal", "blue, green, red"),
         ("explain MODEL one.png --layer fc6", "needs a layer with maps"),
         ("explain MODEL one.png --out one.png", "would replace"),

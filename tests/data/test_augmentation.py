@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from samples import make_images
 
-from plainnet.data.augmentation import Augmentation, colour_offsets, jitter
+from plainnet.data.augmentation import Augmentation, colour_offsets, jitter, reorient
 from plainnet.data.batches import Batches
 from plainnet.data.crops import blank_windows, crops, find_window, resampled
 from plainnet.data.preprocessing import Preprocessing
@@ -137,3 +137,11 @@ def test_an_epoch_can_be_entered_at_any_step():
     batches = Batches(PIXELS.numpy(), STRETCHED, replace(PLAIN, shift=2, colour_noise=0.1), 10, 0)
     for whole, late in zip(list(batches.epoch(1))[2:], batches.epoch(1, first_step=2), strict=True):
         assert torch.equal(whole.pixels, late.pixels)
+
+
+def test_turns_and_flips_give_all_eight_ways():
+    pixels = torch.arange(8 * 3 * 3 * 3).view(8, 3, 3, 3)
+    flipped, turns = np.divmod(np.arange(8), 4)
+    found = reorient(pixels.clone(), flipped, turns)
+    for image, own, flip, turn in zip(pixels.numpy(), found.numpy(), flipped, turns, strict=True):
+        np.testing.assert_array_equal(own, np.rot90(image[::-1] if flip else image, turn))

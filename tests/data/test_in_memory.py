@@ -86,8 +86,7 @@ def test_medmnist_keeps_its_splits_and_its_task():
         np.savez_compressed("set.npz", **arrays)
         found = plainnet.inspect("set.npz")
         assert (found["task"], found["splits"]) == (task, {"train": 20, "validation": 4, "test": 6})
-    with pytest.raises(PlainnetError, match="multilabel, which plainnet cannot train yet"):
-        plainnet.train("set.npz")
+    assert plainnet.train("set.npz", epochs=1, width=0.125).result.images == 6
 
 
 def test_measurements_with_five_bands_train_and_predict_alike():

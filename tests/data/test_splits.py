@@ -84,9 +84,9 @@ def test_data_that_cannot_be_trained_on(counts, split, message):
 
 
 def test_fewer_images_keep_the_classes_in_proportion():
-    dataset = SimpleNamespace(labels=np.repeat([0, 1, 3], [70, 30, 1]))
+    dataset = SimpleNamespace(strata=np.repeat([0, 1, 3], [70, 30, 1]))
     rows = np.arange(10, 101)
     small, large = (fewer(dataset, rows, count, seed=0) for count in (10, 31))
-    assert np.bincount(dataset.labels[large]).tolist() == [20, 10, 0, 1] and set(small) < set(large) < set(rows)
+    assert np.bincount(dataset.strata[large]).tolist() == [20, 10, 0, 1] and set(small) < set(large) < set(rows)
     with pytest.raises(PlainnetError, match=r"from 3 .* to 91"):
         fewer(dataset, rows, 92, seed=0)

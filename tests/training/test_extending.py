@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 import torch
 import typer
-from torch.nn import functional as F
 
 import plainnet
+from plainnet.analysis.report import multilabel
 from plainnet.cli import app
-from plainnet.tasks import TASKS
+from plainnet.tasks import TASKS, Score
+from plainnet.tasks.multilabel import Multilabel
 from plainnet.training.config import Config
 
 
@@ -28,55 +29,23 @@ def test_flags_keywords_and_saved_settings_are_the_declared_options(trained):
     assert set(saved) == {field.name for field in fields(Config)} >= declared
 
 
-class BinaryCrossEntropy:
-    def __init__(self, targets, outputs, balanced, device):
-        pass
-
-    def __call__(self, logits, targets, smoothing=0.0):
-        return F.binary_cross_entropy_with_logits(logits, targets)
-
-    def of_guessing(self, smoothing):
-        return 0.64
-
-    def fit_temperature(self, logits, targets):
-        return 1.0
-
-
 @dataclass(frozen=True, kw_only=True)
-class TagScore:
-    split: str
-    images: int
-    skipped: int
+class AgreementScore(Score):
     agreement: float
-    temperature: float | None = None
 
 
-class Tags:
-    """Unlike a class, its target is a row of floats."""
+class Tags(Multilabel):
+    """Classes, learnt as tags and scored by a figure of its own."""
 
     name = "tags"
-    metric = "agreement"
-    metric_format = ".3f"
-    Loss = BinaryCrossEntropy
-    Score = TagScore
+    metric = headline = "agreement"
+    Score = AgreementScore
 
-    def encode(self, dataset, rows, outputs_for):
-        return torch.eye(len(dataset.classes))[outputs_for(dataset.classes)][dataset.labels[rows]]
+    def encode(self, dataset, rows, outputs_for, outputs):
+        return torch.eye(outputs)[outputs_for(dataset.classes)][dataset.labels[rows]]
 
-    def is_uneven(self, dataset, rows):
-        return False
-
-    def activate(self, logits):
-        return logits.sigmoid()
-
-    def summed_metric(self, logits, targets):
-        return ((logits > 0) == targets).float().mean(1).sum()
-
-    def score(self, outputs, targets, units):
+    def score(self, outputs, targets, groups, names, sensitivity):
         return {"agreement": float(np.mean((outputs > 0.5) == targets))}
-
-    def predict(self, outputs, names, wnids, top):
-        return {"tags": [name for name, output in zip(names, outputs, strict=True) if output > 0.5]}
 
     def as_text(self, prediction):
         return " ".join(prediction["tags"])
@@ -85,7 +54,7 @@ class Tags:
 @pytest.fixture
 def tags(monkeypatch):
     monkeypatch.setitem(TASKS, "tags", Tags())
-    report = SimpleNamespace(CURVE=("agreement", "Agreement", 1), table_rows=lambda *_: [], findings=lambda *_: {})
+    report = SimpleNamespace(**vars(multilabel) | {"CURVE": ("agreement", "Agreement", 1), "findings": lambda *_: {}})
     monkeypatch.setitem(sys.modules, "plainnet.analysis.report.tags", report)
     page = '{% extends "page.html" %}{% block cards %}Agreement {{ score.agreement }}{% endblock %}'
     loaders = [jinja2.DictLoader({"tags.html": page}), jinja2.PackageLoader("plainnet.analysis.report", ".")]

@@ -155,7 +155,8 @@ def test_test_images_lost_or_changed_during_a_run_are_named_and_left_out(monkeyp
     )
     assert (model.result.images, model.result.skipped) == (10, 2)
     assert all(
-        str(file) in said and str(file) in report and str(file) not in table for file in held_out_files("run")[:2]
+        str(file) in said and str(file.relative_to(file.parents[1])) in report and str(file) not in table
+        for file in held_out_files("run")[:2]
     )
 
 

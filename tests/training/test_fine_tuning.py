@@ -1,5 +1,4 @@
 import json
-from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -9,39 +8,35 @@ from samples import COLOURS, make_images, untrained_model, write_folders
 
 import plainnet
 from plainnet.data.known import imagenet_classes
-from plainnet.tasks import CrossEntropy
+from plainnet.tasks.classes import CrossEntropy
 from plainnet.training.train import Trainer
 
 
-@pytest.fixture
-def public(monkeypatch):
-    """A small stand-in for the public VGG16."""
-    model = untrained_model("vgg16", ["a", "b"], size=72, width=0.125, dense=(32, 32))
-    asked = []
-    monkeypatch.setattr("plainnet.training.setup.load_public", lambda name: asked.append(name) or deepcopy(model))
-    model.asked = asked
-    return model
-
-
-@pytest.fixture
-def large(tmp_path):
-    return write_folders(tmp_path / "large", *make_images(30, side=80))
-
-
 def changed_layers(model, start):
-    layers = model.net.weighted_layers().items()
+    layers = list(model.net.weighted_layers().items())[:-1]
     return [name for name, layer in layers if not torch.equal(layer.weight, start.net.layer(name).weight)]
 
 
 @pytest.mark.parametrize(
     ("settings", "first", "count"),
-    [({}, "conv4_1", 7), ({"head_only": True}, "fc8", 1), ({"train_from": "conv5_3"}, "conv5_3", 2)],
+    [
+        ({"head": "dense"}, "conv4_1", 6),
+        ({"head": "dense", "head_only": True}, None, 0),
+        ({}, None, 0),
+        ({"fine_tune": True}, "conv4_1", 6),
+        ({"epochs": 2, "turns": True}, "conv4_1", 6),
+        ({"train_from": "conv5_3"}, "conv5_3", 1),
+        ({"train_from": "conv1_2", "epochs": 2}, "conv1_2", 12),
+    ],
+    ids=str,
 )
-def test_large_images_fine_tune_public_weights(public, large, capsys, settings, first, count):
+def test_large_images_start_from_public_weights(public, large, capsys, settings, first, count):
     model = plainnet.train(large, **settings)
     changed = changed_layers(model, public)
-    assert (public.asked, changed[0], len(changed), model.result.top1) == (["vgg16"], first, count, 1)
-    assert "vgg16 from the weights vgg16" in capsys.readouterr().err
+    assert (public.asked, next(iter(changed), None), len(changed), model.result.top1) == (["vgg16"], first, count, 1)
+    assert ("fc7" in model.net.weighted_layers()) == (settings.get("head") == "dense")
+    assert model.result.split == ("test" if count else "cross-validation")
+    assert "from the weights vgg16" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -54,11 +49,12 @@ def test_small_images_and_imagenets_own_train_from_scratch(public, tmp_path, sid
 
 
 @pytest.mark.parametrize("stop", [0, 1])
-def test_fine_tuning_resumes_to_the_same_file(trained, large, monkeypatch, stop):
+@pytest.mark.parametrize("head", ["dense", "pooled"])
+def test_fine_tuning_resumes_to_the_same_file(trained, large, monkeypatch, stop, head):
     start = untrained_model("vgg11_bn", size=72, width=0.125, dense=(32,))
     start.provenance = trained.provenance
     start.save("start.safetensors")
-    whole = plainnet.train(large, weights="start.safetensors", epochs=2, out="whole")
+    whole = plainnet.train(large, weights="start.safetensors", head=head, mirror=True, epochs=2, out="whole")
     assert torch.equal(whole.net.layer("bn1_1").running_mean, start.net.layer("bn1_1").running_mean)
 
     def interrupted(self, advance, run_epoch=Trainer.run_epoch):
@@ -68,7 +64,7 @@ def test_fine_tuning_resumes_to_the_same_file(trained, large, monkeypatch, stop)
 
     with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
         patches.setattr(Trainer, "run_epoch", interrupted)
-        plainnet.train(large, weights="start.safetensors", epochs=2, out="broken")
+        plainnet.train(large, weights="start.safetensors", head=head, mirror=True, epochs=2, out="broken")
     if stop:
         Path("start.safetensors").unlink()
     plainnet.resume("broken")

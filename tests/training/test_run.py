@@ -13,7 +13,7 @@ from samples import make_images, snapshot, write_cifar_binary, write_folders
 
 import plainnet
 from plainnet import PlainnetError
-from plainnet.training import train as training
+from plainnet.training import fitted
 from plainnet.training.run_folder import RunFolder
 from plainnet.training.train import Trainer
 
@@ -61,7 +61,7 @@ def test_the_callers_state_is_left_alone(photos):
 
 @pytest.mark.parametrize(
     ("owner", "method", "call"),
-    [(Trainer, "run_epoch", 1), (Trainer, "validate", 2), (RunFolder, "write_history", 3), (training, "score", 1)],
+    [(Trainer, "run_epoch", 1), (Trainer, "validate", 2), (RunFolder, "write_history", 3), (fitted, "score", 1)],
 )
 def test_a_resumed_run_equals_an_unbroken_one(trained, photos, monkeypatch, owner, method, call):
     stop_at(monkeypatch, owner, method, call)
@@ -154,8 +154,8 @@ def test_two_commands_cannot_share_a_run(photos):
 
 def test_test_data_never_steers_a_run(tmp_path, monkeypatch):
     scored = []
-    score = training.score
-    monkeypatch.setattr(training, "score", lambda *args, **kwargs: scored.append(args) or score(*args, **kwargs))
+    score = fitted.score
+    monkeypatch.setattr(fitted, "score", lambda *args, **kwargs: scored.append(args) or score(*args, **kwargs))
     images, labels = make_images(9, seed=1)
     for name, test in (("honest", (images, labels)), ("scrambled", (255 - images[:5], labels[1:6]))):
         train(write_cifar_binary(tmp_path / "data" / name, make_images(30), test), epochs=2, out=name)

@@ -128,7 +128,7 @@ def explain_batch(
         heat = (gradients.mean((2, 3), keepdim=True) * maps).sum(1, keepdim=True).relu()
         heat = F.interpolate(heat, pixels.shape[1:3], mode="bilinear")[:, 0].cpu()
         heat /= heat.amax((1, 2), keepdim=True).clamp(min=1e-30)
-        outputs = model.task.activate(logits)
+        outputs = model.task.activate(logits.detach())
     return [
         Explanation(
             label=model.classes[index],

@@ -82,7 +82,8 @@ def check_names(outputs: int, classes: list[str], wnids: list[str] | None) -> No
 
 def sample_weights(net: Network) -> float:
     """A sum that changes with any training, and is quick."""
-    return sum(float(each.weight.detach()[:, 0].cpu().double().abs().sum()) for each in net.weighted_layers().values())
+    samples = (layer.weight.detach()[:, 0].cpu().double() for layer in net.weighted_layers().values())
+    return sum(float((sample + 2 * sample.abs()).sum()) for sample in samples)
 
 
 def plain_copy(net: Network, description: Description) -> Network:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from plainnet.data.dataset import Dataset
 from plainnet.data.preprocessing import from_rgb
 from plainnet.model import Model
 from plainnet.nets.layers import Layer, pooled_stages
@@ -40,7 +39,7 @@ def first_network(setup: Setup, images: Sequence[np.ndarray]) -> Network:
         inputs = from_rgb(preprocessing.normalise(preprocessing.pixels(images[row] for row in sample)), net)
         initialise(net, recipe.initialisation, inputs, recipe.symmetric)
     if setup.start is not None:
-        transfer(setup.start, net, setup.dataset, recipe.copied_convs)
+        transfer(setup.start, net, setup.dataset.classes if setup.dataset.targets is None else (), recipe.copied_convs)
     return net
 
 
@@ -49,7 +48,7 @@ def _weighted(layers: Sequence[Layer]) -> dict[str, str]:
 
 
 @torch.no_grad()
-def transfer(source: Model, net: Network, dataset: Dataset, copied_convs: int | None) -> None:
+def transfer(source: Model, net: Network, classes: Sequence[str], copied_convs: int | None) -> None:
     """Copy layers by name. A deeper network's new layers begin as the identity, so that it starts as good.
 
     VGG's section 3.1 instead copies only the first few convolutions, `copied_convs`, and the dense layers.
@@ -64,10 +63,10 @@ def transfer(source: Model, net: Network, dataset: Dataset, copied_convs: int | 
     for conv in [] if copied_convs else new:
         nn.init.dirac_(conv.weight, conv.groups)
         conv.get_parameter("bias").zero_()
-    known = own_names(source, dataset) if source.net.head().in_features == net.head().in_features else None
+    known = own_names(source, classes) if source.net.head().in_features == net.head().in_features else None
     for name, parameter in net.head().named_parameters():
         if known and (trained := getattr(source.net.head(), name)) is not None:
-            parameter.copy_(trained[[known.index(each) for each in dataset.classes]])
+            parameter.copy_(trained[[known.index(each) for each in classes]])
         else:
             parameter.zero_()  # random logits would send large gradients through the trained layers
 

@@ -171,19 +171,17 @@ def _with_head(config: Config, dataset: Dataset, start: Model | None) -> Config:
     if start.options.head == "pooled":
         if config.head == "dense":
             raise PlainnetError("These weights have the pooled head, and no dense layers. Leave out --head dense.")
-    elif config.head is None and suits and start.provenance is None and not own_names(start, dataset):
+    elif config.head is None and suits and start.provenance is None and not own_names(start, dataset.classes):
         config = replace(config, head="pooled")
     is_pooled = "pooled" in (config.head, start.options.head)
     return replace(config, head_only=True) if is_pooled and suits and not config.asks_for_descent() else config
 
 
-def own_names(model: Model, dataset: Dataset) -> list[str] | None:
-    """The model's classes or wnids, if they are the data's classes, so that its head can go on as it is."""
-    if not model.task.name == dataset.task == "classes":
+def own_names(model: Model, classes: Sequence[str]) -> list[str] | None:
+    """The model's classes or wnids, if they are these, so that its head can go on as it is."""
+    if model.task.name != "classes":
         return None
-    return next(
-        (names for names in (model.classes, model.wnids or []) if sorted(names) == sorted(dataset.classes)), None
-    )
+    return next((names for names in (model.classes, model.wnids or []) if sorted(names) == sorted(classes)), None)
 
 
 def _split(
