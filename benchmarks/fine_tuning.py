@@ -33,12 +33,15 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("--seeds", type=int, default=3)
     options, flags = parser.parse_known_args()
-    print("| Seed | Images scored | Top-1 | Balanced | Seconds |\n| --- | --- | --- | --- | --- |")
+    print("| Seed | Images scored | Figures | Seconds |\n| --- | --- | --- | --- |")
     for seed in range(options.seeds):
         with tempfile.TemporaryDirectory() as scratch:
             data = make_textures(Path(scratch, "textures")) if options.data == "textures" else options.data
             result, seconds = timed_training(data, "--seed", seed, "--out", Path(scratch, "run"), *flags)
-            figures = "{images} | {top1:.1%} | {balanced_top1:.1%}".format_map(result)
+            shown = (
+                f"{name} {result[name]:.1%}" for name in ("top1", "balanced_top1", "mean_ap", "r2") if name in result
+            )
+            figures = f"{result['images']} | {', '.join(shown)}"
             print(f"| {seed} | {figures} | {seconds:.0f} |", flush=True)
 
 

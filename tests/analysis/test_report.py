@@ -36,7 +36,8 @@ def run(tmp_path_factory):
 def test_the_page_is_whole_and_self_contained(run):
     page = (run.run / "report.html").read_text(encoding="utf-8")
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
-    assert page.count("<img") == 4 + 4 and "<script" not in page and "{{ 7*7 }}" in page
+    assert page.count("<img") == 5 + 4 and "<script" not in page and "{{ 7*7 }}" in page
+    assert "&lt;td" not in page and "<td>" in page.partition('id="thresholds"')[2]
     for words in ("73.3%", "Skipped files: 1", "duplicate files: 1", "0&amp;.png", "recipe.epochs", "<th>torch"):
         assert words in page
 

@@ -47,7 +47,9 @@ def render(template: str, local: Callable[[str], str] = str, **values: Any) -> s
         loader=jinja2.PackageLoader(__name__, "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=printable,
+        finalize=lambda value: (
+            value if hasattr(value, "__html__") else printable(value)
+        ),  # a macro's is escaped already
         trim_blocks=True,
         lstrip_blocks=True,
     )
