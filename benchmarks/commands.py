@@ -43,7 +43,7 @@ def cases(given: Inputs) -> Iterator[tuple[str, list[object], list[object]]]:
         yield f"features, {size}", ["features", "vgg16", path, *layer], ["save_features", path, "OUT"]
     for size, path in folders.items():
         yield f"evaluate, {size}", ["evaluate", "vgg16", "--data", path], ["evaluate", path]
-    flags = ["--weights", "vgg16", "--precision", "exact", "--epochs", EPOCHS]
+    flags = ["--weights", "vgg16", "--head", "dense", "--precision", "exact", "--epochs", EPOCHS]
     for size, path in folders.items():
         yield f"train, {size}", ["train", path, *flags, "--out", "OUT"], ["train", path, "OUT", EPOCHS]
     for size, path in list(folders.items())[:1]:
@@ -73,7 +73,7 @@ def fill_in(word: object, out: str) -> object:
 
 def main() -> None:
     with inputs(__doc__, sizes=[50, 500]) as given:
-        measure([*PLAINNET, "train", next(iter(given.folders.values())), "--epochs", 1, "--out", "OUT"])  # to warm up
+        measure([*PLAINNET, "train", next(iter(given.folders.values())), "--head", "dense", "--epochs", 1, "--out", "OUT"])  # to warm up
         print_headings("Command", "Cold, s", "Warm, s", "torchvision, s", "Speed", "Peak MB", "torchvision, MB")
         for name, arguments, (script, *others) in cases(given):
             if not given.wants(name):

@@ -159,6 +159,7 @@ FINE_TUNING = replace(
 # The pooled head takes maps of any size, so a crop of the frozen maps both augments and halves the work.
 FINE_TUNING_POOLED = replace(
     FINE_TUNING,
+    last_head_penalty=None,
     kept_views=4,
     map_crop=0.7,
     augmentation=replace(TUNED.augmentation, shift=0),

@@ -49,6 +49,7 @@ from plainnet.training.symmetry import Twins
 Images = dict[str, Sequence[np.ndarray]]
 _SOONEST_SAVE_ON_A_CARD = 30  # seconds. There, saving can take longer than an epoch
 _STEPS_BETWEEN_READINGS = 100  # of the loss on an accelerator, which has to wait for each
+_IMAGES_TO_KNOW_THEIR_LIKE = 200
 _STEPS_BEFORE_A_LOSS_IS_FLAT = 50
 
 
@@ -174,7 +175,6 @@ class Trainer:
 
         rows = {name: setup.splits.get(name, np.arange(0)) for name in images}
         self.units = setup.dataset.units[rows["train"]]
-        self.strata = setup.dataset.strata[rows["train"]]
         self.targets = {name: self.model.targets(setup.dataset, rows[name]) for name in images}
         self.loss = self.task.Loss(self.targets["train"], len(self.model.classes), recipe.balanced, self.device)
         self.batches = Batches(
@@ -184,7 +184,6 @@ class Trainer:
         self.optimisers = Optimisers(net, recipe, batch_size, config)
         self.history: list[Epoch] = []
         self.validation_logits: Tensor | None = None
-        self.last_features: tuple[Tensor, Tensor] | None = None
         self.restore()
         self.twins = Twins(net) if recipe.symmetric else None
         pool = last_frozen_pool(net.describe(), recipe)
@@ -236,7 +235,7 @@ class Trainer:
         if not self.steps:
             self.enter(Partway())
         if recipe.first_head_penalty is not None and not epoch and not self.steps:
-            self.fit_head(*self.features(first), recipe.first_head_penalty)
+            self.fit_head(first, recipe.first_head_penalty)
 
         self.model.net.train()
         self.frozen.eval()
@@ -257,8 +256,7 @@ class Trainer:
             self.accelerated = self.model.net  # which frees the kernels' buffers
             self.graph = self.frozen_maps = None
             if recipe.last_head_penalty is not None:
-                self.last_features = self.features(last)
-                self.fit_head(*self.last_features, recipe.last_head_penalty)
+                self.fit_head(last, recipe.last_head_penalty)
         partway = self.settle()
         validation_loss, validation_metric = self.validate()
         last_factor = rate_factor(recipe, (epoch + 1) * steps - 1, recipe.epochs * steps, self.history)
@@ -343,20 +341,20 @@ class Trainer:
             done += len(outputs)
         return rows, features
 
-    def fit_head(self, rows: Tensor, features: Tensor, penalty: float) -> None:
+    def fit_head(self, images: int, penalty: float) -> None:
+        """On so many training images."""
+        rows, features = self.features(images)
         head = self.model.net.head()
         targets = self.targets["train"][rows].to(self.device)
-        fit_head(head, features.clone(), lambda logits: self.loss(logits, targets), penalty)
+        fit_head(head, features, lambda logits: self.loss(logits, targets), penalty)
         with torch.no_grad():
             for parameter in head.parameters():  # processes must not part by even a rounding
                 parameter.copy_(processes.rank_zero_only(parameter.cpu)())
 
     def familiarity(self) -> Familiarity | None:
-        """Where the last fit of a pooled head has given the features."""
-        _, last = self.recipe.images_for_head(len(self.units), len(self.model.classes))
-        if not last or self.config.head != "pooled":
+        if self.config.head != "pooled":
             return None
-        rows, features = self.last_features or self.features(last)  # again, if it was resumed after its last epoch
+        rows, features = self.features(_IMAGES_TO_KNOW_THEIR_LIKE)
         return Familiarity.of(features, self.units[rows.numpy()])
 
     @torch.no_grad()
