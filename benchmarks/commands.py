@@ -73,7 +73,9 @@ def fill_in(word: object, out: str) -> object:
 
 def main() -> None:
     with inputs(__doc__, sizes=[50, 500]) as given:
-        measure([*PLAINNET, "train", next(iter(given.folders.values())), "--head", "dense", "--epochs", 1, "--out", "OUT"])  # to warm up
+        measure(
+            [*PLAINNET, "train", next(iter(given.folders.values())), "--head", "dense", "--epochs", 1, "--out", "OUT"]
+        )  # to warm up
         print_headings("Command", "Cold, s", "Warm, s", "torchvision, s", "Speed", "Peak MB", "torchvision, MB")
         for name, arguments, (script, *others) in cases(given):
             if not given.wants(name):

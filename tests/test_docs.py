@@ -26,7 +26,7 @@ def test_examples_run_and_links_lead_somewhere(page):
         assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
-@pytest.mark.parametrize("pages", ["../README export", "cifar", "own-images", "features", "data splits"])
+@pytest.mark.parametrize("pages", ["../README export", "cifar", "own-images report", "features", "data splits"])
 def test_the_tutorials_commands_run(pages):
     """On small stand-ins. A folder or file of the user's comes before a public name."""
     skip_unless_it_can_export(pages)

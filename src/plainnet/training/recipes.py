@@ -11,6 +11,7 @@ from plainnet.data.augmentation import Augmentation
 from plainnet.data.batches import count_batches
 from plainnet.data.dataset import Dataset
 from plainnet.data.known import are_characters, mirroring_is_harmless
+from plainnet.data.preprocessing import choose_fit
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.model import Model
 from plainnet.nets.architectures import LARGEST_SMALL_INPUT, Architecture
@@ -159,10 +160,16 @@ FINE_TUNING = replace(
 # The pooled head takes maps of any size, so a crop of the frozen maps both augments and halves the work.
 FINE_TUNING_POOLED = replace(
     FINE_TUNING,
+    epochs=8,
     last_head_penalty=None,
     kept_views=4,
     map_crop=0.7,
     augmentation=replace(TUNED.augmentation, shift=0),
+)
+
+# An instrument's images are far from those that the weights know, and a crop may miss the evidence.
+FINE_TUNING_POOLED_WHOLE = replace(
+    FINE_TUNING_POOLED, optimiser="adam", learning_rate=1e-4, map_crop=1.0, last_head_penalty=0.1
 )
 
 HEAD_ONLY = replace(
@@ -216,7 +223,8 @@ def recipe_for(
 ) -> Recipe:
     """For training these `layers` on these `rows`, with the user's own options on top."""
     is_known_set = mirroring_is_harmless(dataset.classes)
-    recipe = _preset(config, table, layers, start, is_known_set)
+    are_photos = choose_fit(dataset.sizes[rows], may_crop=True) == "crop"
+    recipe = _preset(config, table, layers, start, is_known_set, are_photos)
     if config.train_from is not None:
         recipe = replace(recipe, frozen=_frozen_before(config.train_from, layers))
     recipe = scaled(recipe, _given(config, recipe), len(rows), table.size)
@@ -243,7 +251,9 @@ def _given(config: Config, part: Recipe | Augmentation) -> dict[str, Any]:
     return {name: value for name, value in config.given().items() if name in vars(part)}
 
 
-def _preset(config: Config, table: Architecture, layers: list[Layer], start: Model | None, is_known: bool) -> Recipe:
+def _preset(
+    config: Config, table: Architecture, layers: list[Layer], start: Model | None, is_known: bool, are_photos: bool
+) -> Recipe:
     all_normalised = table.batch_norm and not table.dense and table.head == "dense"
     if config.head_only:
         return replace(HEAD_ONLY, frozen=_frozen_before(None, layers))
@@ -257,7 +267,7 @@ def _preset(config: Config, table: Architecture, layers: list[Layer], start: Mod
         return TUNED_FROM_WEIGHTS
     pools = [index for index, layer in enumerate(layers) if layer.kind == "pool"]
     last_two_stages = _convs(layers[pools[-3] if len(pools) > 2 else 0 :]) or _convs(layers)[-1:]
-    preset = FINE_TUNING_POOLED if table.head == "pooled" else FINE_TUNING
+    preset = FINE_TUNING if table.head == "dense" else FINE_TUNING_POOLED if are_photos else FINE_TUNING_POOLED_WHOLE
     return replace(preset, frozen=_frozen_before(last_two_stages[0], layers))
 
 
@@ -275,14 +285,14 @@ def _frozen_before(first_trained: str | None, layers: list[Layer]) -> tuple[str,
     return tuple(layer.name for index, layer in enumerate(weighted) if index < start or layer.kind == "dense")
 
 
-def for_these_images(recipe: Recipe, config: Config, fit: str, are_photos: bool) -> Recipe:
-    """Outside photos, size itself may be the evidence, and a crop may miss it."""
+def for_this_fit(recipe: Recipe, config: Config, fit: str) -> Recipe:
+    """Only crops are zoomed: outside photos, size itself may be the evidence. Only changed views are worth keeping."""
     changes = recipe.augmentation
     if config.scale is not None or fit != "crop":
         changes = replace(changes, zoom=1.0)
     is_plain = replace(changes, mirror="never") == Augmentation(shift=0, border=changes.border, mirror="never")
     views = min(recipe.kept_views, 1 + (changes.mirror != "never") if is_plain and fit != "crop" else recipe.epochs)
-    return replace(recipe, augmentation=changes, kept_views=views, map_crop=recipe.map_crop if are_photos else 1.0)
+    return replace(recipe, augmentation=changes, kept_views=views)
 
 
 def scaled(preset: Recipe, given: dict[str, Any], images: int, size: int) -> Recipe:

@@ -31,7 +31,7 @@ from plainnet.nets.summary import summarise
 from plainnet.tasks import TASKS
 from plainnet.terminal import silenced, warn
 from plainnet.training.config import Config
-from plainnet.training.recipes import Recipe, for_these_images, recipe_for
+from plainnet.training.recipes import Recipe, for_this_fit, recipe_for
 
 _FEWEST_IMAGES_FOR_VGG16 = 10_000
 _ACTIVATION_BYTES_PER_PASS = 3 << 30
@@ -139,7 +139,7 @@ def set_up(config: Config, dataset: Dataset, start: Model | None, recorded: Prov
     if start is not None:
         preprocessing = replace(preprocessing, mean=start.preprocessing.mean, std=start.preprocessing.std)
     recipe = recipe_for(config, table, layers, dataset, splits["train"], start)
-    recipe = for_these_images(recipe, config, preprocessing.fit, choose_fit(sizes, may_crop=True) == "crop")
+    recipe = for_this_fit(recipe, config, preprocessing.fit)
     if config.shift is not None and preprocessing.fit == "crop":
         raise PlainnetError("--shift is for whole images, and these are cropped at random. Leave it out, or use --fit.")
 
