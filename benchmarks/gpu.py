@@ -67,7 +67,7 @@ def spread(rates: list[float]) -> str:
 
 def cifar(options: argparse.Namespace, scratch: Path) -> None:
     flags = ["--arch", "vgg16_cifar", "--epochs", options.epochs]
-    empty = {name: str(scratch / name) for name in ("PLAINNET_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
+    empty = {name: str(scratch / name) for name in ("PLAINNET_CACHE", "CUDA_CACHE_PATH")}
     os.environ.update(empty)
     for name in ("Cold", "Second"):
         result, seconds = timed_training(options.data, *flags, "--out", scratch / name)

@@ -16,8 +16,6 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.register_profile("emulated", hypothesis.settings.get_profile("seeded"), max_examples=9)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True)

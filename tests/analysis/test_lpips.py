@@ -11,7 +11,6 @@ from torch.nn import functional as F
 import plainnet
 from plainnet.analysis import lpips
 from plainnet.data.known import Download
-from plainnet.engine import cuda
 from plainnet.options import Runtime
 from plainnet.runtime import computing
 
@@ -43,8 +42,7 @@ def by_the_paper(backbone, file, a, b):
 @pytest.mark.parametrize(("precision", "tolerance"), [("exact", 1e-5), ("fast", 1e-3)])
 @pytest.mark.parametrize("net", ["vgg", "alex"])
 @pytest.mark.usefixtures("without_tf32")
-def test_values_and_gradients(net, precision, tolerance, device, monkeypatch, tmp_path):
-    monkeypatch.setattr(cuda, "FEWEST_VALUES", 0)
+def test_values_and_gradients(net, precision, tolerance, device, tmp_path):
     backbone, file = lpips_parts(net, tmp_path)
     a, b = torch.rand(2, 2, 3, 67, 45, requires_grad=True)
     metric = plainnet.LPIPS(net, file, backbone=backbone, value_range=(-1, 1), precision=precision).to(device)

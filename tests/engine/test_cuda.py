@@ -1,9 +1,7 @@
-"""The CUDA path beside its kernels. The CPU stands in for a card where it can."""
+"""The CUDA path. The CPU stands in for a card where it can."""
 
-import math
 import signal
-import sys
-from functools import cache, partial
+from functools import partial
 
 import pytest
 import torch
@@ -22,7 +20,6 @@ needs_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="there i
 def stand_in(monkeypatch):
     monkeypatch.setattr(cuda, "DEVICE_TYPE", "cpu")
     monkeypatch.setattr(cuda, "sixteen_bit_type", lambda: torch.bfloat16)
-    monkeypatch.setattr(cuda, "FEWEST_VALUES", math.inf)
 
 
 def check_contract(name, layout, device):
@@ -50,16 +47,6 @@ def test_lrn_stays_in_float32(stand_in):
     assert [type(layer) for layer in cuda.autocast_layers(layers, torch.ones(1, 3, 8, 8))] == [nn.Conv2d, nn.ReLU]
 
 
-def test_without_triton_one_line_says_so_and_autocast_does_the_work(stand_in, monkeypatch, caplog):
-    monkeypatch.setattr(cuda, "FEWEST_VALUES", 0)
-    monkeypatch.setattr(cuda, "has_kernels", cache(cuda.has_kernels.__wrapped__))
-    monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.delitem(sys.modules, "plainnet.engine.cuda.launch", raising=False)
-    check_contract("vgg11_cifar", torch.contiguous_format, "cpu")
-    (line,) = caplog.messages
-    assert "kernels are off" in line and "triton" in line
-
-
 @pytest.mark.parametrize("recipe", ["tuned", "classic"])
 def test_a_float16_card_survives_a_first_step_that_overflows(stand_in, monkeypatch, photos, recipe):
     monkeypatch.setattr(cuda, "sixteen_bit_type", lambda: torch.float16)
@@ -72,43 +59,14 @@ def test_a_float16_card_survives_a_first_step_that_overflows(stand_in, monkeypat
 
 
 @needs_a_card
-@pytest.mark.parametrize("fewest_values", [0, math.inf])
 @pytest.mark.parametrize("name", ["vgg11_cifar", "alexnet_cifar"])
-def test_the_contract_on_a_card(name, fewest_values, monkeypatch):
-    monkeypatch.setattr(cuda, "FEWEST_VALUES", fewest_values)
+def test_the_contract_on_a_card(name):
     check_contract(name, torch.contiguous_format, "cuda")
-
-
-RUNS = {
-    "twins": {"mirror": True},
-    "classic": {"recipe": "classic", "learning_rate": 0.001},
-    "adam beside muon": {"arch": "alexnet_cifar", "dropout": 0.0},
-    "paper, with crops": {"arch": "alexnet_cifar", "recipe": "paper", "dropout": 0.0, "scale": (32, 40)},
-}
-
-
-@needs_a_card
-@pytest.mark.parametrize("name", RUNS)
-def test_replayed_steps_train_as_single_kernels_do(name, photos, monkeypatch):
-    """The batches have two sizes, and the rates change from step to step."""
-    monkeypatch.setattr(cuda, "FEWEST_VALUES", 0)
-    replays = []
-    replay = torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    request = {"epochs": 2, "batch_size": 11, "width": 0.25, "precision": "exact", "device": "cuda", "quiet": True}
-    single = plainnet.train(photos, images_per_pass=11, **request, **RUNS[name])
-    assert not replays
-    replayed = plainnet.train(photos, **request, **RUNS[name])
-    assert len(replays) == 6
-    for ours, theirs in zip(replayed.net.parameters(), single.net.parameters(), strict=True):
-        assert relative_error(ours, theirs) < 0.02
 
 
 @needs_a_card
 @pytest.mark.parametrize("has_bfloat16", [True, False])
 def test_a_card_learns_in_sixteen_bits(photos, has_bfloat16, monkeypatch):
-    monkeypatch.setattr(cuda, "FEWEST_VALUES", 0)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bfloat16)
     assert plainnet.train(photos, epochs=6, mirror=True, device="cuda").result.top1 == 1
 

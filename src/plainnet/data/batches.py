@@ -26,7 +26,6 @@ from plainnet.data.crops import Windows, blank_windows, crops, find_window, resa
 from plainnet.data.preprocessing import Preprocessing, centre, colour_moments
 from plainnet.data.store import Stored
 from plainnet.engine.cpu.memory import Workspace
-from plainnet.engine.cuda.graphs import ahead_on_card
 from plainnet.parallel import in_parallel, one_ahead
 from plainnet.runtime import send
 
@@ -96,8 +95,6 @@ class Batches:
             draws = _draw(batches[step], mirrored, np.random.default_rng([self.seed, 3, epoch, step]))
             return _Read(draws, self._read(draws, threads) if resident is None else resident, len(batches[step]))
 
-        if self.device.type == "cuda":
-            return ahead_on_card(lambda step: self._finish(read(step)), steps, self.device)
         return map(self._finish, map(read, steps) if self.device.type == "cpu" else one_ahead(read, steps))
 
     def _finish(self, read: _Read) -> Batch:

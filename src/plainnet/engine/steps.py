@@ -1,13 +1,12 @@
 """What the kernels can run. Each step knows its output's shape and strides, and how to run itself.
 
-The kernels are imported only when a step runs, as Numba and Triton are slow to load.
+The kernels are imported only when a step runs, as Numba is slow to load.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -30,10 +29,6 @@ class Step(ABC):
     @abstractmethod
     def run(self, maps: Tensor, resources: Resources) -> Tensor:
         """From and to the CPU kernels' own layout."""
-
-    @abstractmethod
-    def run_on_card(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """From any layout to channels last, in `dtype`."""
 
     def accepts(self, source: Layout) -> bool:
         return is_contiguous(source)  # PyTorch would keep odd strides
@@ -73,11 +68,6 @@ class ResponseNorm(Step):
 
         return neighbourhood.Neighbourhood.apply(maps, neighbourhood.normalise, self, resources)
 
-    def run_on_card(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        from plainnet.engine.cuda import launch, neighbourhood
-
-        return neighbourhood.Normalise.apply(launch.channels_last(x, dtype), self)
-
     def in_pytorch(self, x: Tensor) -> Tensor:
         return F.local_response_norm(x, self.size, self.alpha, k=self.k)
 
@@ -102,11 +92,6 @@ class MaxPool(Step):
         from plainnet.engine.cpu import neighbourhood
 
         return neighbourhood.Neighbourhood.apply(maps, neighbourhood.pool, self, resources)
-
-    def run_on_card(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        from plainnet.engine.cuda import launch, neighbourhood
-
-        return neighbourhood.Pool.apply(launch.channels_last(x, dtype), self)
 
     def in_pytorch(self, x: Tensor) -> Tensor:
         return F.max_pool2d(x, self.side, self.stride, self.padding)
@@ -149,11 +134,6 @@ class Block(Step):
         from plainnet.engine.cpu import block
 
         return block.run_block(maps, self.folded(), resources)
-
-    def run_on_card(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        from plainnet.engine.cuda import block
-
-        return block.run_block(x, self, dtype)
 
     def parameters(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
         """The convolution's weight and bias, and the norm's gain and shift."""

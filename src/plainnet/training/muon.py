@@ -3,14 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from plainnet.engine import cuda
-from plainnet.engine.cuda.graphs import side_by_side
 
 _A = 3.4445
 _B = -4.7750
@@ -65,14 +63,6 @@ def velocity_of(optimiser: torch.optim.Optimizer, weight: Tensor) -> Tensor:
     return state["momentum_buffer"]
 
 
-def descend(tensor: Tensor, direction: Tensor, rate: float | Tensor) -> None:
-    """A rate that is a tensor stays on its card, where a graph can read it."""
-    if isinstance(rate, Tensor):
-        tensor.addcmul_(direction, rate, value=-1)
-    else:
-        tensor.sub_(direction, alpha=rate)
-
-
 class Muon(torch.optim.Optimizer):
     """A group with no "weight_decay" is rescaled to a fixed norm instead, which suits filters before batch norm."""
 
@@ -82,8 +72,8 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        sets = list(self._together())
-        side_by_side((partial(self._step_together, alike) for alike in sets), sets[0][0][0].device)
+        for alike in self._together():
+            self._step_together(alike)
 
     def _step_together(self, alike: list[tuple[Any, dict[str, Any]]]) -> None:
         first = alike[0][0]
@@ -98,7 +88,7 @@ class Muon(torch.optim.Optimizer):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
             else:
                 weight.mul_(math.sqrt(len(weight)) / weight.norm())
-            descend(weight, update, group["lr"])
+            weight.sub_(update, alpha=group["lr"])
 
     def _together(self) -> Iterable[list[tuple[Any, dict[str, Any]]]]:
         """An accelerator takes filters of one shape at once. A CPU does better with one layer in its cache."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from plainnet.engine import cuda
 from plainnet.nets.network import Network
 from plainnet.options import Runtime
 from plainnet.training.init import output_scale
-from plainnet.training.muon import Muon, descend, quickest_dtype, velocity_of
+from plainnet.training.muon import Muon, quickest_dtype, velocity_of
 from plainnet.training.recipes import Recipe
 from plainnet.training.run_folder import Epoch
 
@@ -39,7 +38,6 @@ class Optimisers:
         self.each = make_optimisers(net, recipe, batch_size, runtime.precision)
         self.groups = [group for optimiser in self.each for group in optimiser.param_groups]
         self.full_rates = [group["lr"] for group in self.groups]
-        self._rates_on_card: Tensor | None = None
         is_in_sixteen_bits = torch.device(runtime.device).type == cuda.DEVICE_TYPE and runtime.precision == "fast"
         needs_scaling = is_in_sixteen_bits and cuda.sixteen_bit_type() is torch.float16
         self.scaler = torch.amp.GradScaler(cuda.DEVICE_TYPE, enabled=needs_scaling)
@@ -48,9 +46,6 @@ class Optimisers:
             table[key] = blank.to(runtime.device).contiguous()
 
     def scale_rates(self, factor: float) -> None:
-        if self._rates_on_card is not None:
-            torch.mul(self._rates_on_card[0], factor, out=self._rates_on_card[1])
-            return
         for group, rate in zip(self.groups, self.full_rates, strict=True):
             group["lr"] = rate * factor
 
@@ -71,21 +66,6 @@ class Optimisers:
                 for key, blank in (adams if isinstance(optimiser, Adam) else {"momentum_buffer": zeros}).items():
                     yield f"{key}.{names[weight]}", optimiser.state[weight], key, blank
 
-    def keep_rates_on(self, card: torch.device) -> None:
-        """Where a CUDA graph can read them."""
-        self._rates_on_card = torch.tensor([self.full_rates] * 2, device=card)  # the full ones, and the current
-        for group, rate in zip(self.groups, self._rates_on_card[1], strict=True):
-            group["lr"] = rate
-
-    @contextmanager
-    def capturable(self) -> Iterator[None]:
-        """Adam refuses to be recorded in a graph without this flag, and warns if it runs unrecorded with it."""
-        for group in self.groups:
-            group["capturable"] = True
-        yield
-        for group in self.groups:
-            group["capturable"] = False
-
 
 class PaperSGD(Optimizer):
     """AlexNet, section 5: v <- momentum v - rate (decay w + gradient), then w <- w + v.
@@ -101,8 +81,8 @@ class PaperSGD(Optimizer):
         for group in self.param_groups:
             for weight in group["params"]:
                 velocity = velocity_of(self, weight).mul_(group["momentum"])
-                descend(velocity, weight, group["lr"] * group["weight_decay"])
-                descend(velocity, weight.grad, group["lr"])
+                velocity.sub_(weight, alpha=group["lr"] * group["weight_decay"])
+                velocity.sub_(weight.grad, alpha=group["lr"])
                 weight.add_(velocity)
 
 

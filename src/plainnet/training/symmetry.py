@@ -4,12 +4,9 @@ Every filter has a twin that is its mirror image. Mirroring the input then only 
 channels, which the head weighs equally. So each step learns from both sides of its images at the cost of one.
 """
 
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 
-from plainnet.engine.cuda.graphs import side_by_side
 from plainnet.nets.architectures import Architecture, Pool
 from plainnet.nets.network import Network
 
@@ -49,14 +46,13 @@ class Twins:
             if tensor.ndim > 1 and tensor is not first:
                 columns = columns[twins[: len(columns)]]
             self._places[tensor] = rows, (columns.flip(-1) if tensor.ndim == 4 else columns).flatten()
-        self._device = first.device
         self._spares = [first.new_empty(max(map(Tensor.numel, weights))) for _ in range(2 * first.is_cpu)]
 
     def share_gradients(self) -> None:
         """Leave each gradient as that of the batch together with its mirror image."""
-        gradients = [(tensor.grad, places) for tensor, places in self._places.items() if tensor.grad is not None]
-        tasks = (partial(self._average, gradient, *places) for gradient, places in gradients)
-        side_by_side(tasks, self._device)
+        for tensor, places in self._places.items():
+            if tensor.grad is not None:
+                self._average(tensor.grad, *places)
 
     def tie(self) -> None:
         """Make twins exactly equal. Rounding parts their weights a little, and batches their running statistics."""

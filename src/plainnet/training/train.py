@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,6 @@ from plainnet.data.findings import tell
 from plainnet.data.sources import DataSource, locate, read_dataset
 from plainnet.data.splits import splits_of_fold
 from plainnet.engine import accelerate
-from plainnet.engine.cuda.graphs import Graphed
 from plainnet.errors import NotFiniteError, PlainnetError
 from plainnet.files import user_path
 from plainnet.model.familiarity import Familiarity
@@ -190,14 +188,7 @@ class Trainer:
         self.frozen_maps = FrozenMaps(self.model, pool, self.batches, recipe, config) if pool else None
         trained = Output(net, net.describe()[-1].name, after=pool) if pool else net
         self.accelerated = _in_every_process(accelerate(trained, config.precision))
-
-        # A graph keeps its memory, so as much again must be free for a batch of another size, or for validation.
         self.images_per_pass = config.images_per_pass or batch_size
-        suits_graph = config.processes == 1 and 2 * batch_size <= self.images_per_pass
-        self.graph = None
-        if self.device.type == "cuda" and suits_graph and not self.optimisers.scaler.is_enabled():
-            self.optimisers.keep_rates_on(self.device)
-            self.graph = Graphed(self.optimisers.capturable)
 
     def fit(self) -> None:
         """The remaining epochs."""
@@ -254,7 +245,7 @@ class Trainer:
 
         if epoch + 1 == recipe.epochs:
             self.accelerated = self.model.net  # which frees the kernels' buffers
-            self.graph = self.frozen_maps = None
+            self.frozen_maps = None
             if recipe.last_head_penalty is not None:
                 self.fit_head(last, recipe.last_head_penalty)
         partway = self.settle()
@@ -282,8 +273,6 @@ class Trainer:
             else:
                 inputs = self.model.inputs(batch.pixels, in_place=True)
             targets = send(self.targets["train"][batch.rows], self.device)
-            if self.graph:
-                return self.graph(partial(self.update, whole=batch.whole), inputs, targets)
             return processes.all_reduce(self.update(inputs, targets, batch.whole))
 
     def update(self, inputs: Tensor, targets: Tensor, whole: int) -> Tensor:
