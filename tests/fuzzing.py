@@ -14,6 +14,7 @@ import signal
 import sys
 import tempfile
 import traceback
+from functools import partial
 from pathlib import Path
 
 import imagecodecs
@@ -53,11 +54,14 @@ def damage_value(record, chance):
         record[key] = chance.choice(ODD_VALUES)
 
 
-def damage_metadata(file, chance):
+def damage_metadata(file, chance, part=None):
     from safetensors.torch import save_file
 
     tensors, text = read_safetensors(file)
-    damage_value(record := json.loads(text), chance)
+    record = json.loads(text)
+    if part:  # behind the checksum, which would refuse it first
+        del record["checksum"]
+    damage_value(record[part] if part else record, chance)
     save_file(tensors, file, {"plainnet": json.dumps(record)})
 
 
@@ -78,6 +82,21 @@ def damage_tensors(file, chance):
 
 def use_model(path):
     plainnet.load(path).predict(samples.make_images(1)[0])
+
+
+def write_cross_validated(root):
+    """A pooled model with its folds' outputs, and a use of all that it remembers."""
+    samples.untrained_model("vgg11", ["a", "b"], width=0.03, dense=(1,), size=72).save(
+        start := root / "start.safetensors"
+    )
+    data = samples.make_images(12)
+    run = plainnet.train(data, weights=start, out=root / "run", quiet=True).run
+
+    def use(path):
+        use_model(path)
+        plainnet.evaluate(path, data)
+
+    return run / "model.safetensors", use, partial(damage_metadata, part="provenance")
 
 
 def write_other_tables(root, files):
@@ -125,6 +144,7 @@ def valid_files(root):
     torch.save(samples.hollow_state("vgg11_cifar"), legacy := root / "legacy.pth", _use_new_zipfile_serialization=False)
     return [
         (legacy, plainnet.load, damage_bytes),
+        write_cross_validated(root),
         *((path, plainnet.read_image, damage_bytes) for path in write_scientific_images(root, parts[0][0][0])),
         *((path, read_data, damage_bytes) for path in (*data, root / "table.csv")),
         *((model, use_model, damage) for damage in (damage_bytes, damage_metadata, damage_metadata)),

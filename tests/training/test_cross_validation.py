@@ -45,6 +45,9 @@ def test_every_image_is_scored_out_of_fold_and_evaluate_says_the_same(public):
     assert [plainnet.evaluate(model, data, split=name)["images"] for name in (None, "unused")] == [54, 1]
     with pytest.raises(PlainnetError, match="part the group"):
         plainnet.evaluate(model, data, group_pattern=r"(\d)\.png")
+    edited = plainnet.load(model.run)
+    edited.net.features[4] = torch.nn.AvgPool2d(2)
+    assert "unfamiliar" not in edited.predict(data)[0]
     with torch.no_grad():
         model.net.head().weight.neg_()
     assert plainnet.evaluate(model, data)["images"] == 1  # its folds no longer speak for it

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from plainnet.data.preprocessing import Preprocessing
@@ -33,8 +34,8 @@ class Provenance:
     """The loss and the metric after each epoch, by their names in the run's history."""
     out_of_fold: OutOfFold | None = field(default=None, repr=False)
     familiarity: Familiarity | None = field(default=None, repr=False)
-    weights: float = 0.0
-    """`sample_weights` of the network that those two are true of."""
+    network: str = ""
+    """The `quick_digest` of the network that those two are true of."""
 
     def __post_init__(self) -> None:
         self.trained_on()
@@ -80,10 +81,12 @@ def check_names(outputs: int, classes: list[str], wnids: list[str] | None) -> No
         raise PlainnetError(f"The model has {len(classes)} classes, but {len(wnids)} wnids. Set model.wnids to None.")
 
 
-def sample_weights(net: Network) -> float:
-    """A sum that changes with any training, and is quick."""
-    samples = (layer.weight.detach()[:, 0].cpu().double() for layer in net.weighted_layers().values())
-    return sum(float((sample + 2 * sample.abs()).sum()) for sample in samples)
+def quick_digest(net: Network) -> str:
+    """Of its layers and a sample of its weights, so it changes with any edit or training."""
+    digest = xxhash.xxh3_64(repr(net.describe()).encode())
+    for layer in net.weighted_layers().values():
+        digest.update(layer.weight.detach()[:, 0].float().cpu().contiguous().numpy().data)
+    return digest.hexdigest()
 
 
 def plain_copy(net: Network, description: Description) -> Network:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from plainnet.data.splits import pack, unpack
+from plainnet.errors import PlainnetError
 
 _DIRECTIONS = 16
 _MOST_IMAGES = 1000
@@ -49,6 +50,8 @@ class Familiarity:
         return cls(pack(plane.numpy(), "<f4"), features.shape[1], limit)
 
     def is_unfamiliar(self, features: Tensor) -> Tensor:
+        if features.shape[1] != self.features:
+            raise PlainnetError("The model's record of its training images is damaged. Use another copy.")
         return _distances(features.float().cpu(), self._plane) > self.limit
 
 

@@ -1,6 +1,5 @@
 """A network with its task, classes and preprocessing: predict with it, and save it."""
 
-import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,7 +23,7 @@ from plainnet.data.sources import DataSource, read_listing
 from plainnet.engine import accelerate
 from plainnet.errors import NotFiniteError, PlainnetError, check_choice
 from plainnet.files import user_path
-from plainnet.model.description import Description, Provenance, check_names, has_own_code, plain_copy, sample_weights
+from plainnet.model.description import Description, Provenance, check_names, has_own_code, plain_copy, quick_digest
 from plainnet.model.file import write_tensors
 from plainnet.model.infer import Named, expand, infer_named, is_collection
 from plainnet.model.out_of_fold import OutOfFold
@@ -126,9 +125,9 @@ class Model:
     def _as_trained(self) -> Provenance | None:
         """Unless its weights or layers have changed since."""
         provenance = self.provenance
-        if provenance is None or not provenance.weights or has_own_code(self.net):
+        if provenance is None or not provenance.network or has_own_code(self.net):
             return None
-        return provenance if math.isclose(sample_weights(self.net), provenance.weights, rel_tol=1e-9) else None
+        return provenance if quick_digest(self.net) == provenance.network else None
 
     def out_of_fold(self) -> OutOfFold | None:
         return provenance.out_of_fold if (provenance := self._as_trained()) else None

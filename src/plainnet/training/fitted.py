@@ -13,7 +13,7 @@ from plainnet.analysis.scoring import run_models, score
 from plainnet.data.known import name_classes
 from plainnet.data.splits import CROSS_VALIDATION, NEVER_HELD_OUT, Split, is_copy_of, pack, unpack
 from plainnet.model import Model
-from plainnet.model.description import Provenance, sample_weights
+from plainnet.model.description import Provenance, quick_digest
 from plainnet.model.familiarity import Familiarity
 from plainnet.model.out_of_fold import OutOfFold
 from plainnet.tasks import TASKS, Loss
@@ -87,7 +87,7 @@ def conclude(setup: Setup, fitted: Fitted, folder: RunFolder) -> None:
         held = "test" if "test" in splits and settings.scores_test else "validation"
         rows = splits[held]
         split = "train" if is_copy_of(dataset, rows, splits["train"]) else held
-    learnt = {"out_of_fold": record, "familiarity": fitted.familiarity, "weights": sample_weights(model.net)}
+    learnt = {"out_of_fold": record, "familiarity": fitted.familiarity, "network": quick_digest(model.net)}
     model.provenance = replace(with_history(model, fitted.history), **learnt)  # type: ignore[arg-type]
     processes.rank_zero_only(model.write)(folder.model_file)
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import tokenize
 import zipfile
 from collections.abc import Mapping, Sequence
 from itertools import islice
@@ -205,6 +206,7 @@ def read_npz(file: File, name: str, reading: Reading) -> Listing:
         RuntimeError,
         MemoryError,
         SyntaxError,
+        tokenize.TokenError,
     ) as error:
         raise PlainnetError(f"{name} is damaged, or is not an .npz file of plain arrays ({error}).") from error
     images: list[Any] = []
