@@ -22,16 +22,21 @@ from plainnet.training.run_folder import RunFolder
 
 
 def speed(options: argparse.Namespace, run: Path) -> None:
-    """PyTorch's side has its images decoded and its network loaded already."""
+    """PyTorch's side has its images decoded and its network loaded already, and takes the quicker of its layouts."""
     result, ours = timed_training(options.data, "--out", run)
     public = plainnet.load("vgg16")
-    images = public.inputs(public.preprocessing.pixels(read_listing(locate(options.data)).images)).contiguous()
-    with torch.inference_mode():
-        public.net(images[:16])
+    images = public.inputs(public.preprocessing.pixels(read_listing(locate(options.data)).images))
+
+    @torch.inference_mode()
+    def seconds(layout: torch.memory_format, count: int = len(images)) -> float:
+        net = public.net.to(memory_format=layout)
+        batches = images[:count].contiguous(memory_format=layout).split(16)
         started = time.perf_counter()
-        for batch in images.split(16):
-            public.net(batch)
-    theirs = time.perf_counter() - started
+        for batch in batches:
+            net(batch)
+        return time.perf_counter() - started
+
+    theirs = seconds(min(torch.contiguous_format, torch.channels_last, key=lambda layout: seconds(layout, 32)))
     megabytes = (run / "model.safetensors").stat().st_size / 1e6
     print(
         f"{result['top1']:.1%} in {ours:.1f} s and {megabytes:.0f} MB: {ours / theirs:.2f} of PyTorch's {theirs:.1f} s"

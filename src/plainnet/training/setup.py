@@ -262,7 +262,9 @@ def _preprocessing(config: Config, size: int, sizes: np.ndarray, start: Model | 
         return Preprocessing(size=size, scales=(scales[0], scales[-1]))
     as_in_the_paper = config.recipe == "paper" and size > LARGEST_SMALL_INPUT
     may_crop = start is not None and start.preprocessing.fit == "crop"
-    fit = config.fit or ("crop" if as_in_the_paper else choose_fit(sizes, may_crop and config.head != "pooled"))
+    fit = config.fit or (
+        "crop" if as_in_the_paper else "stretch" if config.head == "pooled" else choose_fit(sizes, may_crop)
+    )
     if fit != "crop":
         return Preprocessing(size=size, pad=fit == "pad")
     if start is not None and may_crop and start.preprocessing.size == size:
