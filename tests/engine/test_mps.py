@@ -26,7 +26,7 @@ def faulty(monkeypatch):
         return pool(x, size)
 
     def index_select(x, axis, index, out, select=torch.index_select):
-        select(x, axis, index, out=out.as_strided(out.shape, out.stride(), 0))
+        return select(x, axis, index, out=out.as_strided(out.shape, out.stride(), 0))
 
     monkeypatch.setattr(mps, "DEVICE_TYPE", "cpu")
     monkeypatch.setattr(torch, "batch_norm", only_channels_first(torch.batch_norm))

@@ -171,7 +171,8 @@ def _candidates(crops: Tensor, turns: Tensor, asking: Tensor, owners: Tensor, ra
     askers = owners[asking].repeat_interleave(len(_CROPS))
     leaf = max(_LEAF, _FREE_COMPARISONS // (len(crops) * len(_CROPS)))
     holders = owners.repeat_interleave(_TURNS)
-    room = torch.empty(2, max(_COMPARED_AT_ONCE, 2 * leaf))  # new memory for each leaf would fragment the heap
+    # New memory for each leaf would fragment the heap.
+    rooms = [torch.empty(max(_COMPARED_AT_ONCE, 2 * leaf)) for _ in range(2)]
     wanted = max(_FEWEST_PAIRS_TRIED, len(asking) // 5)
     least = _LEAST_LIKENESS
     found: list[tuple[Tensor, ...]] = []
@@ -179,8 +180,8 @@ def _candidates(crops: Tensor, turns: Tensor, asking: Tensor, owners: Tensor, ra
         queries, entries, torch.arange(len(queries)), holders.argsort(stable=True), leaf, random
     ):
         known = entries.index_select(0, there)
-        for some in here.split(room.shape[1] // len(there)):
-            likeness, promising = room[:, : len(some) * len(there)].unflatten(1, (len(some), len(there)))
+        for some in here.split(len(rooms[0]) // len(there)):
+            likeness, promising = (room[: len(some) * len(there)].view(len(some), -1) for room in rooms)
             torch.mm(queries.index_select(0, some), known.T, out=likeness)
             likeness[_own_entries(askers[some], holders[there])] = -1
             rows = (likeness.amax(1) > least).nonzero()[:, 0]
