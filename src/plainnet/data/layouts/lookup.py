@@ -74,7 +74,7 @@ class Finder:
 
     def _list_folder(self, folder: str, inner: str) -> tuple[str, dict[str, str]]:
         """The start of its images' keys, and their names, each also by its folded form."""
-        place = posixpath.normpath(posixpath.join(folder, inner))
+        place = posixpath.normpath(inner if Path(inner).drive else posixpath.join(folder, inner))
         prefix = "" if place == "." else place.rstrip("/") + "/"
         names = []
         if self.root is None:
