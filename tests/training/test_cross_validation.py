@@ -186,3 +186,11 @@ def test_a_class_of_one_image_is_trained_on_and_said_to_be_unscored(capsys):
     dataset = read_data((images, labels))
     assert (make_folds(dataset, np.arange(21), 5, seed=0) < 0).tolist() == [False] * 20 + [True]
     assert "are not scored: 2" in capsys.readouterr().err
+
+
+def test_fine_tuning_is_suggested_only_with_enough_images(public, monkeypatch, capsys):
+    monkeypatch.setattr("plainnet.training.progress._IMAGES_FOR_EACH_OUTPUT", 1)
+    monkeypatch.setattr("plainnet.training.progress._IMAGES_TO_FINE_TUNE", 20)
+    for count in (18, 21):
+        plainnet.train((make_images(count, side=72)[0], np.arange(count) % 2))
+        assert ("--fine-tune is likely" in capsys.readouterr().err) == (count > 20)

@@ -149,6 +149,11 @@ def choose_fit(sizes: np.ndarray, may_crop: bool) -> str:
     return "crop" if may_crop else "stretch"
 
 
+def are_photos(sizes: np.ndarray) -> bool:
+    """Whether their shapes vary as photos' do, and not as an instrument's."""
+    return choose_fit(sizes, may_crop=True) == "crop"
+
+
 def centre(image: np.ndarray, side: int) -> np.ndarray:
     top, left = (round((length - side) / 2) for length in image.shape[:2])
     return image[top : top + side, left : left + side]

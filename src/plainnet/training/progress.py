@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from plainnet.data.preprocessing import are_photos
 from plainnet.engine import accelerate
 from plainnet.nets.summary import summarise
 from plainnet.options import Runtime
@@ -116,9 +117,10 @@ def warn_of_flat_loss(settings: Settings, loss: float, guessing: float) -> None:
 
 
 def advise_fine_tuning(setup: Setup, score: Any) -> None:
-    """After one pass, where there are images enough, and mistakes enough, for it to win clearly."""
+    """After one pass over enough of an instrument's images. Photos, which the weights know, gain little."""
     dataset = setup.dataset
     figure = getattr(score, TASKS[dataset.task].headline)
     is_enough = len(setup.splits["train"]) >= max(_IMAGES_TO_FINE_TUNE, _IMAGES_FOR_EACH_OUTPUT * len(dataset.classes))
-    if not setup.settings.recipe.descends and is_enough and figure is not None and figure < _GOOD_ENOUGH:
-        say("With this many images, --fine-tune is likely to do better. It takes about eight times as long.")
+    has_room = figure is not None and figure < _GOOD_ENOUGH
+    if not setup.settings.recipe.descends and is_enough and has_room and not are_photos(dataset.sizes):
+        say("With this many images of this kind, --fine-tune is likely to do better. It takes about ten times as long.")

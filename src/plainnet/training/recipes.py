@@ -11,7 +11,7 @@ from plainnet.data.augmentation import Augmentation
 from plainnet.data.batches import count_batches
 from plainnet.data.dataset import Dataset
 from plainnet.data.known import are_characters, mirroring_is_harmless
-from plainnet.data.preprocessing import choose_fit
+from plainnet.data.preprocessing import are_photos
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.model import Model
 from plainnet.nets.architectures import LARGEST_SMALL_INPUT, Architecture
@@ -223,8 +223,7 @@ def recipe_for(
 ) -> Recipe:
     """For training these `layers` on these `rows`, with the user's own options on top."""
     is_known_set = mirroring_is_harmless(dataset.classes)
-    are_photos = choose_fit(dataset.sizes[rows], may_crop=True) == "crop"
-    recipe = _preset(config, table, layers, start, is_known_set, are_photos)
+    recipe = _preset(config, table, layers, start, is_known_set, are_photos(dataset.sizes[rows]))
     if config.train_from is not None:
         recipe = replace(recipe, frozen=_frozen_before(config.train_from, layers))
     recipe = scaled(recipe, _given(config, recipe), len(rows), table.size)
@@ -252,7 +251,7 @@ def _given(config: Config, part: Recipe | Augmentation) -> dict[str, Any]:
 
 
 def _preset(
-    config: Config, table: Architecture, layers: list[Layer], start: Model | None, is_known: bool, are_photos: bool
+    config: Config, table: Architecture, layers: list[Layer], start: Model | None, is_known: bool, of_photos: bool
 ) -> Recipe:
     all_normalised = table.batch_norm and not table.dense and table.head == "dense"
     if config.head_only:
@@ -267,7 +266,7 @@ def _preset(
         return TUNED_FROM_WEIGHTS
     pools = [index for index, layer in enumerate(layers) if layer.kind == "pool"]
     last_two_stages = _convs(layers[pools[-3] if len(pools) > 2 else 0 :]) or _convs(layers)[-1:]
-    preset = FINE_TUNING if table.head == "dense" else FINE_TUNING_POOLED if are_photos else FINE_TUNING_POOLED_WHOLE
+    preset = FINE_TUNING if table.head == "dense" else FINE_TUNING_POOLED if of_photos else FINE_TUNING_POOLED_WHOLE
     return replace(preset, frozen=_frozen_before(last_two_stages[0], layers))
 
 
