@@ -26,7 +26,7 @@ import plainnet
 from plainnet.data.preprocessing import Preprocessing
 from plainnet.data.reading import Reading
 from plainnet.data.sources import read_dataset
-from plainnet.model.checkpoints import read_pytorch_file
+from plainnet.model.pytorch_files import read_pytorch_file
 from plainnet.nets.architectures import find_architecture
 from plainnet.nets.layers import unroll
 from plainnet.nets.summary import summarise
@@ -177,7 +177,7 @@ def metric_pair(precision: str) -> tuple[Callable, Callable]:
     preprocessing = Preprocessing(size=224)
     backbone = plainnet.Model(net=net, classes=["a", "b"], preprocessing=preprocessing)
     weights = Path(package.__file__).parent / "weights" / "v0.1" / "vgg.pth"
-    theirs.load_state_dict(read_pytorch_file(weights), strict=False)
+    theirs.load_state_dict(read_pytorch_file(weights).tensors, strict=False)
 
     def with_autocast(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         with torch.autocast("cuda", torch.bfloat16, enabled=precision == "fast"):

@@ -9,11 +9,14 @@ if TYPE_CHECKING:
     from plainnet.analysis.evaluation import evaluate
     from plainnet.analysis.gradcam import explain
     from plainnet.analysis.inspection import inspect
-    from plainnet.analysis.lpips import LPIPS
-    from plainnet.analysis.perceptual import PerceptualLoss
+    from plainnet.analysis.perceptual.dists import DISTS
+    from plainnet.analysis.perceptual.folders import distances
+    from plainnet.analysis.perceptual.loss import PerceptualLoss
+    from plainnet.analysis.perceptual.lpips import LPIPS
     from plainnet.analysis.similar import similar
     from plainnet.data.images import read_image
     from plainnet.engine import accelerate
+    from plainnet.engine.coverage import coverage
     from plainnet.model import Model, load
     from plainnet.model.export import export
     from plainnet.nets.network import build
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from plainnet.training.train import train
 
 __all__ = [
+    "DISTS",
     "LPIPS",
     "Model",
     "PerceptualLoss",
@@ -29,6 +33,8 @@ __all__ = [
     "accelerate",
     "build",
     "compare",
+    "coverage",
+    "distances",
     "evaluate",
     "explain",
     "export",
@@ -42,12 +48,15 @@ __all__ = [
 
 # Imported on first use, so that `plainnet --help` does not wait for PyTorch.
 _HOMES = {
-    "LPIPS": "analysis.lpips",
+    "DISTS": "analysis.perceptual.dists",
+    "LPIPS": "analysis.perceptual.lpips",
     "Model": "model",
-    "PerceptualLoss": "analysis.perceptual",
+    "PerceptualLoss": "analysis.perceptual.loss",
     "accelerate": "engine",
     "build": "nets.network",
     "compare": "training.experiments",
+    "coverage": "engine.coverage",
+    "distances": "analysis.perceptual.folders",
     "evaluate": "analysis.evaluation",
     "explain": "analysis.gradcam",
     "export": "model.export",

@@ -26,6 +26,7 @@ _REMADE = {
     STORES: f"stores/{_HEX * 24}",
     "image checks": f"surveys/{_HEX * 16}.*",
     "kernels": f"kernels/{_HEX * 16}",
+    "starting weights": f"starts/{_HEX * 16}.safetensors",
     _TABLES: f"tables/{_HEX * 16}",
 }
 

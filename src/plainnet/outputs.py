@@ -19,7 +19,7 @@ MAKER = "plainnet"
 # How each kind of plainnet's files begins.
 _OPENINGS = {
     ".csv": rb"path,label,probability,label_2,probability_2\b|path,label,predicted,correct,probability,label_prob"
-    rb"|setting,value,top1,deviation,difference,margin,verdict,",
+    rb"|a,b,distance\r?\n|setting,value,top1,deviation,difference,margin,verdict,",
     ".html": rb'<!doctype html>.*<meta name="generator" content="plainnet">',
     ".onnx": rb"\x08.\x12\x08plainnet",
     ".png": rb"\x89PNG.*tEXtSoftware\0plainnet",

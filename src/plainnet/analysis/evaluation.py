@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from plainnet import processes
 from plainnet.analysis.protocols import PROTOCOLS, choose_scales
@@ -20,7 +21,7 @@ from plainnet.data.splits import CROSS_VALIDATION, HELD_OUT, NEVER_HELD_OUT, has
 from plainnet.errors import PlainnetError, check_choice
 from plainnet.model import Model
 from plainnet.model.infer import with_levels
-from plainnet.model.loading import ModelSource, as_model
+from plainnet.model.loading import AnyModel, as_model
 from plainnet.options import Runtime
 from plainnet.outputs import check_replaceable, output_path
 from plainnet.runtime import computing
@@ -32,13 +33,13 @@ _SHARE_OF_ITS_OWN_TEST_SET = 0.25  # data with less of a model's test images is 
 @Reading.as_keywords
 @type_checked()
 def evaluate(
-    model: Model | ModelSource | Sequence[Model | ModelSource],
+    model: AnyModel | Sequence[AnyModel],
     data: DataSource,
     *,
     split: str | None = None,
     protocol: str = "center",
     scales: Sequence[int] | str | None = None,
-    against: Model | ModelSource | None = None,
+    against: AnyModel | None = None,
     sensitivity: float | None = None,
     report: str | os.PathLike[str] | None = None,
     device: str = "auto",
@@ -59,7 +60,7 @@ def evaluate(
     if page is not None:
         processes.rank_zero_only(check_replaceable)(table_beside(page), ".csv")
     with silenced(quiet), computing(runtime := Runtime(precision=precision, threads=threads)):
-        given = [model] if isinstance(model, Model | str | os.PathLike) else model
+        given = [model] if isinstance(model, Model | nn.Module | str | os.PathLike) else model
         models = [as_model(each, device) for each in given]
         if not models:
             raise PlainnetError("Give at least one model to evaluate.")

@@ -16,7 +16,7 @@ from plainnet.errors import PlainnetError, UnknownLevelsError, UnreadableImageEr
 from plainnet.files import write_file
 from plainnet.model import Model
 from plainnet.model.infer import Named, expand, is_collection, levels_of, with_levels
-from plainnet.model.loading import ModelSource, as_model
+from plainnet.model.loading import AnyModel, as_model
 from plainnet.model.model import Images
 from plainnet.nets.layers import ACTIVATIONS, output_shapes
 from plainnet.nets.taps import Taps
@@ -65,7 +65,7 @@ class Explanation:
 
 @type_checked("image")
 def explain(
-    model: Model | ModelSource,
+    model: AnyModel,
     image: Images,
     *,
     label: str | int | None = None,

@@ -12,7 +12,7 @@ from plainnet.errors import PlainnetError
 from plainnet.files import write_file
 from plainnet.model import Model
 from plainnet.model.infer import Named, expand, is_collection, levels_of, with_levels
-from plainnet.model.loading import ModelSource, as_model
+from plainnet.model.loading import AnyModel, as_model
 from plainnet.model.model import Images
 from plainnet.options import Runtime
 from plainnet.outputs import as_png, output_path
@@ -23,7 +23,7 @@ _MOST_DRAWN = 20  # rows, and neighbours in each
 
 @type_checked("image", "among")
 def similar(
-    model: Model | ModelSource,
+    model: AnyModel,
     image: Images,
     among: Images,
     *,

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 
 from plainnet import cache
-from plainnet.data.known import ALEXNET_WEIGHTS, DOWNLOADS, LPIPS_WEIGHTS
+from plainnet.data.known import ALEXNET_WEIGHTS, DISTS_WEIGHTS, DOWNLOADS, LPIPS_WEIGHTS
 from plainnet.files import PARTIAL_SUFFIX
 from plainnet.terminal import file_size, printable, say, warn
 
@@ -38,6 +38,7 @@ def _entries() -> list[cache.Entry]:
     downloads: list[cache.Entry] = []
     places = {name: (f"data/{name}/", download) for name, download in DOWNLOADS.items()}
     places |= {"alexnet": ("weights/", ALEXNET_WEIGHTS), "lpips": ("weights/lpips-", LPIPS_WEIGHTS)}
+    places["dists"] = "weights/dists-", DISTS_WEIGHTS
     for name, (prefix, download) in places.items():
         files = [file for source in download.sources() for file in source.files]
         paths = [root / (prefix + file + end) for file in files for end in ("", PARTIAL_SUFFIX, ".lock")]

@@ -242,6 +242,26 @@ def features(
 
 @app.command()
 @with_flags
+def distance(
+    *,
+    a: Annotated[Path, Argument(metavar="A", help="An image, or a folder of them.")],
+    b: Annotated[Path, Argument(metavar="B", help="Another. Two folders' images are paired by name.")],
+    metric: Annotated[str, Option(metavar="NAME", help="lpips-vgg, lpips-alex or dists.")] = "lpips-vgg",
+    metric_weights: Annotated[Path | None, Option(metavar="FILE", help="The authors' file, if you have it.")] = None,
+    backbone: Annotated[str | None, Option(metavar="MODEL", help="The network's ImageNet weights, likewise.")] = None,
+    size: Annotated[int | None, Option(metavar="N", help="First bring each image's short side to this.")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE.csv", help="Write a table with a row for each pair.")] = None,
+    runtime: RuntimeFlags,
+    as_json: Json = False,
+) -> None:
+    """Measure how unlike images look, by LPIPS or DISTS."""
+    table = None if out is None else output_path(out, ".csv", "--out")
+    pairs = plainnet.distances(a, b, metric=metric, weights=metric_weights, backbone=backbone, size=size, **runtime)
+    output.show_distances(metric, pairs, table, as_json)
+
+
+@app.command()
+@with_flags
 def export(
     model: ModelName,
     file: Annotated[Path, Argument(metavar="FILE.onnx")],

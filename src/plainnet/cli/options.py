@@ -24,6 +24,8 @@ class Checkpoint(Declared):
     classes: str | None = option("NAMES", "Checkpoint: a,b,c, or a .txt file, or a data set.")
     mean: tuple[float, ...] | None = option("R,G,B", "Checkpoint: the mean that it subtracts, in 0..1.")
     std: tuple[float, ...] | None = option("R,G,B", "Checkpoint: the deviation that it divides by.")
+    bgr: bool | None = option("", "Checkpoint: it takes blue, green and red in 0..255, as Caffe's does.")
+    key: str | None = option("NAME", "Checkpoint: which network, if it holds several.")
 
 
 class Flags:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -90,6 +91,33 @@ def show_similar(results: Iterable[Mapping[str, Any]], as_json: bool) -> None:
     for result in results:
         nearest = (f"  {each['distance']:.4g}  {each['path'] or each['index']}" for each in result["nearest"])
         print(json.dumps(result) if as_json else "\n".join(map(printable, [f"{result['path']}:", *nearest])))
+
+
+def show_distances(metric: str, pairs: Iterable[dict[str, Any]], table: Path | None, as_json: bool) -> None:
+    """With JSON, stdout has only the pairs."""
+    import numpy as np
+
+    from plainnet.tasks import intervals
+
+    values = []
+
+    def shown(pair: dict[str, Any]) -> dict[str, Any]:
+        values.append(pair["distance"])
+        if as_json or table is None:
+            print_if_open(
+                json.dumps(pair) if as_json else printable("{distance:.5f}  {a}  {b}".format_map(pair)), sys.stdout
+            )
+        return pair
+
+    if table is None:
+        deque(map(shown, pairs), 0)
+    else:
+        write_table(table, map(shown, pairs))
+        say(f"Wrote {table}")
+    if len(values) > 1 or table is not None:
+        mean, low, high, _ = intervals.mean(np.array(values), np.arange(len(values)))
+        interval = f" (95% interval {max(0, low):.4f} to {high:.4f})" * (len(values) > 1)
+        (say if as_json else print)(f"Mean {metric} of {so_many(len(values), 'pair')}: {mean:.4f}{interval}")
 
 
 def show_features(shapes: Mapping[str, tuple[int, ...]], folder: Path, as_json: bool) -> None:

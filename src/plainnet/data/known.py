@@ -72,6 +72,10 @@ LPIPS_WEIGHTS = Download(
         "vgg.pth": "sha256:a78928a0af1e5f0fcb1f3b9e8f8c3a2a5a3de244d830ad5c1feddc79b8432868",
     },
 )
+DISTS_WEIGHTS = Download(
+    "https://raw.githubusercontent.com/dingkeyan93/DISTS/1267d8cb626c98706db3697422701c56a85ebf2e/DISTS_pytorch/",
+    {"weights.pt": "sha256:f5e65c96230b7f6ca995691647d482237e4cab8a50c5c4a5784f219ef0748218"},
+)
 NAMES = ("digits", *DOWNLOADS)
 OFFICIAL_SHAPES = ((10, 50_000, 10_000), (100, 50_000, 10_000), (10, 60_000, 10_000))
 """The classes, training images and test images of CIFAR and the MNISTs, by which a local copy is known."""

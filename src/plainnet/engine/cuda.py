@@ -25,10 +25,10 @@ def is_on_card(x: Any) -> bool:
 
 
 def run_leading(layers: Sequence[nn.Module], x: Tensor, precision: str) -> tuple[Any, int]:
-    """Run one or more of the first layers. Returns their output, and how many they were."""
+    """Run the first layers, if autocast suits them. Returns their output, and how many they were."""
     if precision == "fast" and (taken := autocast_layers(layers, x)):
         return _run_under_autocast(taken, x), len(taken)
-    return layers[0](x), 1
+    return x, 0
 
 
 def autocast_layers(layers: Sequence[nn.Module], x: Tensor) -> list[nn.Module]:

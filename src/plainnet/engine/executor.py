@@ -1,4 +1,4 @@
-"""Run layers on the kernels where they match, and on PyTorch where they do not."""
+"""Run layers on the kernels where they match and gain, and on PyTorch where they do not."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from plainnet.engine import cuda, mps
+from plainnet.engine import cuda, mps, worth
 from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.patterns import (
     Convolution,
     Pooling,
     averages_nothing,
     covers_whole_map,
+    has_hooks,
     has_old_backward_hooks,
     is_dense_layer,
     is_plain,
@@ -25,75 +26,120 @@ from plainnet.engine.patterns import (
     pytorch_is_watching,
 )
 from plainnet.engine.snapshot import FrozenParameter, version_key
-from plainnet.engine.steps import Step
+from plainnet.engine.steps import Block, Step
 from plainnet.engine.strides import Layout, contiguous, looks_channels_last
 
 _TAKEN = (torch.conv2d, F.linear, F.adaptive_avg_pool2d, F.max_pool2d)
 _FEWEST_STEPS_REPLAYED = 3
 _MOST_REPLAYED = 1 << 20  # floats
+_running: ContextVar["Executor | None"] = ContextVar("running", default=None)
 _intercepting: ContextVar["Executor | None"] = ContextVar("intercepting", default=None)
+watcher: ContextVar[Callable[[Sequence[nn.Module | Tensor], bool], None] | None] = ContextVar("watcher", default=None)
+"""Is told of the layers, or else the weights, that matched the kernels, and whether they were worth running there."""
 
 
 class Executor:
-    """What one accelerated module keeps between calls: spare buffers and, if it is frozen, prepared filters."""
+    """What one accelerated module keeps between calls: spare buffers and, if it is frozen, prepared filters.
 
-    def __init__(self, frozen_weights: Iterable[Tensor] | None, precision: str) -> None:
+    One that `lends` returns channels-last maps in its own buffers, which must not be written to.
+    """
+
+    def __init__(self, frozen_weights: Iterable[Tensor] | None, precision: str, lends: bool = False) -> None:
         self.frozen = frozen_weights is not None
         self.precision = precision
+        self.lends = lends
+        self.workspace = Workspace()
+        self.uses = 0
+        """Grows whenever it does anything that the original would not."""
+        self._has_convolved = False
         self._frozen_weights = {id(weight): weight for weight in frozen_weights or ()}
         for weight in self._frozen_weights.values():
             if type(weight) is nn.Parameter and weight.ndim > 1:
                 weight.__class__ = FrozenParameter
         self._prepared: dict[int, tuple[Hashable, dict[Any, Any]]] = {}
-        self._workspace = Workspace()
         self._replays: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Executor, (list(self._frozen_weights.values()) if self.frozen else None, self.precision)
+        return Executor, (list(self._frozen_weights.values()) if self.frozen else None, self.precision, self.lends)
 
     def call(self, original: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call anyone's code, taking over the layers that it runs. `function` stands in for `original`."""
-        if pytorch_is_watching() or _intercepting.get() is self:
+        if _running.get() is self:
+            return self._take_layers(original, function, *args, **kwargs)
+        if pytorch_is_watching():
+            self.uses += 1  # it says nothing of other calls
             return function(*args, **kwargs)
         devices = {value.device.type for value in (*args, *kwargs.values()) if isinstance(value, Tensor)}
         if mps.DEVICE_TYPE in devices:
+            self.uses += 1
             with mps.Workarounds():
                 return original(*args, **kwargs)
         if torch.is_grad_enabled() and has_old_backward_hooks(original):
             return original(*args, **kwargs)
         if devices - {"cpu"}:
             return function(*args, **kwargs)
+        token = _running.set(self)
+        try:
+            with self.workspace.during_a_call():
+                return self._take_layers(original, function, *args, **kwargs)
+        finally:
+            _running.reset(token)
+
+    def _take_layers(self, original: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Watching every operation has a cost, so a container that only calls its children is left to their proxies."""
+        is_container = original._modules and not (original._parameters or original._buffers or has_hooks(original))
+        if _intercepting.get() is self or (is_container and "parametrizations" not in original._modules):
+            return function(*args, **kwargs)
         token = _intercepting.set(self)
         try:
-            with _TakeLayers(self):
+            with _TakeLayers(self, original):
                 return function(*args, **kwargs)
         finally:
             _intercepting.reset(token)
 
-    def run_layers(self, layers: Sequence[nn.Module], x: Any) -> Any:
-        """Apply `layers` in turn. Between matched steps, maps stay in the kernels' own layout."""
-        while layers:
+    def run_layers(self, layers: Sequence[nn.Module], x: Any, alone: Callable[[int], nn.Module]) -> Any:
+        """Apply `layers` in turn. `alone` gives what to call for the one at an index, if it is in no step.
+
+        Between matched steps, maps stay in the kernels' own layout.
+        """
+        done = 0
+        while done < len(layers):
             if cuda.is_on_card(x):
-                x, covered = cuda.run_leading(layers, x, self.precision)
+                self.uses += 1
+                x, covered = cuda.run_leading(layers[done:], x, self.precision)
             else:
-                x, covered = self._run_leading(layers, x)
-            layers = layers[covered:]
+                x, covered = self._run_leading(layers[done:], x)
+            x = x if covered else alone(done)(x)
+            done += max(1, covered)
         return x
 
     def _run_leading(self, layers: Sequence[nn.Module], x: Any) -> tuple[Any, int]:
-        """Run one or more of the first layers. Returns their output, and how many they were."""
+        """Run the first layers, if they match. Returns their output, and how many they were."""
         with torch._C.DisableTorchFunction():
-            if is_plain(x) and x.ndim == 4 and not pytorch_is_watching():
-                steps, covered, result = leading_steps(layers, x)
-                if result is not None:
-                    return self.run_steps(steps, x, result), covered
-        return layers[0](x), 1
+            if not is_plain(x) or x.ndim != 4 or pytorch_is_watching():
+                return x, 0
+            steps, covered, result = leading_steps(layers, x)
+            if result is not None and self.is_worth(steps, x, layers[:covered]):
+                return self.run_steps(steps, x, result), covered
+            for layer in layers[:covered]:  # stock layers, so no one else's code runs here
+                x = layer(x)
+            return x, covered
+
+    def is_worth(self, steps: Sequence[Step], x: Tensor, owners: Sequence[nn.Module | Tensor]) -> bool:
+        # Only the kernels' pool finds the ties that their convolutions' rounding broke.
+        breaks_ties = self._has_convolved and steps[0].weight is None and x.requires_grad and torch.is_grad_enabled()
+        verdict = breaks_ties or worth.gains(steps, Layout(x.shape, x.stride()), self.frozen)
+        if tell := watcher.get():
+            tell(owners, verdict)
+        return verdict
 
     def run_steps(self, steps: Sequence[Step], x: Tensor, result: Layout) -> Tensor:
         """`result` is the layout that PyTorch would give."""
         from plainnet.engine.cpu import packing, replay  # late, as Numba is slow to load
 
-        workspace = self._workspace
+        self.uses += 1
+        self._has_convolved = self._has_convolved or any(isinstance(step, Block) for step in steps)
+        workspace = self.workspace
         maps = steps[0].pack(x, workspace)
 
         def work(maps: Tensor, workspace: Workspace) -> Tensor:
@@ -101,17 +147,19 @@ class Executor:
                 maps = step.run(maps, self._resources(step.weight, workspace))
             return maps
 
-        if (key := self._replay_key(steps, maps)) is None:
-            maps = work(maps, workspace)
-        else:
+        if (key := self._replay_key(steps, maps)) is not None:
             self._replays = self._replays or replay.Replays()
-            maps = self._replays.run(key, maps, work, workspace)
+            return packing.Unpack.apply(self._replays.run(key, maps, work, workspace), result, workspace)
+        maps = work(maps, workspace)
+        if self.lends and maps.shape[3] == result.shape[1]:
+            return maps.permute(0, 3, 1, 2)
         return packing.Unpack.apply(maps, result, workspace)
 
     def _replay_key(self, steps: Sequence[Step], maps: Tensor) -> Hashable | None:
         """For a long run of frozen steps on a small input, all that decides which kernels run."""
         if (
             not self.frozen
+            or self.lends
             or torch.is_grad_enabled()
             or len(steps) < _FEWEST_STEPS_REPLAYED
             or maps.numel() > _MOST_REPLAYED
@@ -124,7 +172,8 @@ class Executor:
     def run_dense(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         from plainnet.engine.cpu.dense import run_dense
 
-        y = run_dense(x.flatten(1), weight.flatten(1), bias, self._resources(weight, self._workspace))
+        self.uses += 1
+        y = run_dense(x.flatten(1), weight.flatten(1), bias, self._resources(weight, self.workspace))
         if x.ndim == 2:
             return y
         return y.as_strided(*contiguous((*y.shape, 1, 1), looks_channels_last(x.shape, x.stride())))
@@ -143,28 +192,42 @@ class Executor:
 
 
 class _TakeLayers(TorchFunctionMode):
-    """Catches dense layers, and the convolutions outside a fused block: hooked, subclassed or functional ones."""
+    """Catches dense layers, and the convolutions and pools outside a fused run: lone, hooked or functional ones."""
 
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, owner: nn.Module) -> None:
         super().__init__()
         self.executor = executor
+        self.owner = owner
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func not in _TAKEN or not args or not is_plain(x := args[0]) or pytorch_is_watching():
             return func(*args, **kwargs)
         if func is F.adaptive_avg_pool2d and averages_nothing(*args, **kwargs):
+            self.executor.uses += 1
             return x.clone(memory_format=torch.contiguous_format)
         if func is F.linear and x.ndim == 2 and is_dense_layer(*args, **kwargs):
-            return self.executor.run_dense(*args, **kwargs)
-        if func is F.max_pool2d and x.requires_grad and torch.is_grad_enabled():  # to find the ties that rounding broke
-            layout = Layout(x.shape, x.stride())
-            if (pool := match_pooling(x.shape, Pooling(*args[1:], **kwargs))) and pool.accepts(layout):
-                return self.executor.run_steps([pool], x, pool.output_layout(layout))
-        if func is torch.conv2d:
-            call = Convolution(*args[1:], **kwargs)
-            if covers_whole_map(x, call):
-                return self.executor.run_dense(x, call.weight, call.bias)
-            if block := match_convolution(x.shape, call):
-                return self.executor.run_steps([block], x, block.output_layout(Layout(x.shape, x.stride())))
-        return func(*args, **kwargs)
+            taken = self._dense(*args, **kwargs)
+        elif func is F.max_pool2d:
+            taken = self._step(match_pooling(x.shape, Pooling(*args[1:], **kwargs)), x)
+        elif func is not torch.conv2d:
+            taken = None
+        elif covers_whole_map(x, call := Convolution(*args[1:], **kwargs)):
+            taken = self._dense(x, call.weight, call.bias)
+        else:
+            taken = self._step(match_convolution(x.shape, call), x)
+        return func(*args, **kwargs) if taken is None else taken
+
+    def _dense(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        verdict = worth.dense_gains(x, weight, self.executor.frozen)
+        if tell := watcher.get():
+            tell([self.owner, weight], verdict)
+        return self.executor.run_dense(x, weight, bias) if verdict else None
+
+    def _step(self, step: Step | None, x: Tensor) -> Tensor | None:
+        layout = Layout(x.shape, x.stride())
+        if step is None or not step.accepts(layout):
+            return None
+        owners: list[Any] = [self.owner] if step.weight is None else [self.owner, step.weight]
+        is_worth = self.executor.is_worth([step], x, owners)
+        return self.executor.run_steps([step], x, step.output_layout(layout)) if is_worth else None

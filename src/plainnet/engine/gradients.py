@@ -13,15 +13,14 @@ def needs_pytorch(dy: Tensor) -> bool:
 
 
 def gradients_by_pytorch(
-    ctx: Any, operation: Callable[..., Tensor], inputs: Sequence[Tensor | None], dy: Tensor
+    needed: Sequence[bool], operation: Callable[..., Tensor], inputs: Sequence[Tensor | None], dy: Tensor
 ) -> list[Tensor | None]:
-    """Of the `inputs`, which are the first arguments of the function that `ctx` belongs to."""
+    """Of those `inputs` that are `needed`."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(dy.device.type, enabled=False):
         # Aliases, so that a weight which two layers share gets only this layer's part here.
         aliases: list[Any] = [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
         y = operation(*aliases)
-    needed = ctx.needs_input_grad[: len(inputs)]
     wanted = [alias for alias, need in zip(aliases, needed, strict=True) if need]
     gradients = iter(torch.autograd.grad(y, wanted, dy, create_graph=create_graph))
     return [next(gradients) if need else None for need in needed]

@@ -14,10 +14,10 @@ from plainnet.engine.steps import HALVING, Block, MaxPool, ResponseNorm, Step, u
 from plainnet.engine.strides import Layout
 
 CPU = torch.device("cpu")
-_WIDEST_VECTOR = 16
+WIDEST_VECTOR = 16
 _MOST_FOLDED_CHANNELS = 64
 _FEWEST_CHANNEL_PAIRS = 24  # inputs x filters. With fewer, PyTorch is as quick, and its sums of zeros stay zero
-_FEWEST_DENSE_WEIGHTS = 1 << 20  # PyTorch does smaller products from the cache, with less overhead
+FEWEST_DENSE_WEIGHTS = 1 << 20  # PyTorch does smaller products from the cache, with less overhead
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _own_hooks = attrgetter(*_HOOKS)
 _global_hooks = attrgetter(*(f"_global{table}" for table in _HOOKS))
@@ -136,25 +136,45 @@ def match_convolution(shape: Sequence[int], call: Convolution, device: torch.dev
         if isinstance(padding, str)
         else _square(padding)
     )
-    if not step or border is None or not 0 <= border < taps or taps != across or _square(dilation) != 1:
+    if (
+        not step
+        or border is None
+        or not 0 <= border < taps
+        or channels * groups != shape[1]
+        or min(*shape, filters) < 1
+    ):
         return None
-    if channels * groups != shape[1] or min(*shape, filters) < 1:
+    if _why_not(filters, channels, (taps, across), stride, dilation, groups):
         return None
-    if channels * filters < _FEWEST_CHANNEL_PAIRS:
-        return None
-    if groups > 1 and (channels % _WIDEST_VECTOR or filters % (groups * _WIDEST_VECTOR)):
-        return None
+    block = Block(weight, bias, border, step, groups)
+    return block if min(block.convolved_shape(shape)) > 0 else None
+
+
+def why_no_kernel(conv: nn.Conv2d) -> str | None:
+    """Why this convolution has no kernel, whatever its input. None if it has one."""
+    channels = conv.in_channels // conv.groups
+    return _why_not(conv.out_channels, channels, conv.kernel_size, conv.stride, conv.dilation, conv.groups)
+
+
+def _why_not(filters: int, channels: int, kernel: Any, stride: Any, dilation: Any, groups: int) -> str | None:
+    taps = _square(kernel)
+    step = _square(stride)
+    if not taps or not step or _square(dilation) != 1:
+        return "is dilated, or not square"
     # Folding each stride x stride square of pixels into channels turns AlexNet's 11x11 into a 3x3.
     folds = step > 1 and groups == 1 and 2 * step < taps <= 3 * step and channels * step**2 <= _MOST_FOLDED_CHANNELS
-    block = Block(weight, bias, border, step, groups)
-    return block if (folds or (step == 1 and taps in (3, 5))) and min(block.convolved_shape(shape)) > 0 else None
+    if not folds and (step != 1 or taps not in (3, 5)):
+        return f"{taps}x{taps} of stride {step} has no kernel"
+    if groups > 1 and (channels % WIDEST_VECTOR or filters % (groups * WIDEST_VECTOR)):
+        return f"its groups are not multiples of {WIDEST_VECTOR} channels"
+    return "too few channels to gain" if channels * filters < _FEWEST_CHANNEL_PAIRS else None
 
 
 def is_dense_layer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     """Whether the kernels can run `F.linear` on these, once both are flattened behind their first axis."""
-    if not is_plain(weight) or weight.ndim < 2 or weight.numel() < _FEWEST_DENSE_WEIGHTS or not weight.is_contiguous():
+    if not is_plain(weight) or weight.ndim < 2 or weight.numel() < FEWEST_DENSE_WEIGHTS or not weight.is_contiguous():
         return False
-    is_whole = len(weight) >= _WIDEST_VECTOR and weight.numel() // len(weight) % _WIDEST_VECTOR == 0
+    is_whole = len(weight) >= WIDEST_VECTOR and weight.numel() // len(weight) % WIDEST_VECTOR == 0
     return is_whole and x.shape[1:] == weight.shape[1:] and len(x) > 0 and _fits(bias, len(weight))
 
 

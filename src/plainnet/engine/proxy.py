@@ -1,36 +1,42 @@
 """A module's proxy: another object on the very same attributes, whose calls go through the engine.
 
 Sharing one `__dict__` is what keeps parameters, buffers, hooks and training mode the same on both sides, whatever
-is edited later. Containers reached through a proxy are proxies too; single layers are the original's own.
+is edited later. A child reached through a proxy is a proxy too, if the kernels could take any of its layers.
 """
 
 import logging
-from collections.abc import Iterable, Iterator, MutableMapping
+import operator
+from collections.abc import Hashable, Iterator, MutableMapping
 from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 
-from plainnet.engine.executor import Executor
+from plainnet.engine.executor import Executor, watcher
 from plainnet.engine.patterns import acts_as, does_nothing, has_hooks, missing_from_pytorch
+from plainnet.engine.worth import may_gain
+
+_CALLS_BETWEEN_LOOKS = 200
+_MOST_IDLE_INPUTS = 64
 
 
 class _Children(MutableMapping[str, Any]):
-    """The original's table of children, with each container replaced by its proxy."""
+    """The original's table of children, with each that may gain replaced by its proxy."""
 
     def __init__(self, original: nn.Module, executor: Executor) -> None:
         self.original = original
         self.executor = executor
-        self._proxies: dict[str, nn.Module] = {}
+        self.idle: dict[Hashable, int] = {}
+        """Inputs for which the engine did nothing, and for how many more calls it will not look again."""
+        self._stand_ins: dict[str, tuple[Any, Any]] = {}
 
     def __getitem__(self, name: str) -> Any:
-        child = self.original._modules[name]
-        if child is None or isinstance(child, Proxy) or not child._modules:
-            return child
-        if name not in self._proxies or original_of(self._proxies[name]) is not child:
-            self._proxies[name] = make_proxy(child, self.executor)
-        return self._proxies[name]
+        child: Any = self.original._modules[name]
+        if (known := self._stand_ins.get(name)) is None or known[0] is not child:
+            is_proxied = child is not None and not isinstance(child, Proxy) and may_gain(child)
+            known = self._stand_ins[name] = child, make_proxy(child, self.executor) if is_proxied else child
+        return known[1]
 
     def __setitem__(self, name: str, child: Any) -> None:
         self.original._modules[name] = self.unwrap(child)
@@ -86,13 +92,31 @@ class Proxy:
         self._has_followed_class()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        original = self._proxy_children.original
+        children = self._proxy_children
+        original = children.original
         if torch.compiler.is_compiling():
             return original(*args, **kwargs)
+        key = None
+        if len(args) == 1 and type(x := args[0]) is torch.Tensor and x.is_cpu and x.ndim > 1 and not x.is_nested:
+            key = x.shape, x.dtype, x.layout, torch.is_grad_enabled(), x.requires_grad
+            if (left := children.idle.get(key, 0)) and watcher.get() is None:
+                children.idle[key] = left - 1
+                return original(*args, **kwargs)
         self._has_followed_class()
         # Hooks are handed the module that was called, and theirs is the original.
         call = original if has_hooks(original) else super().__call__  # type: ignore[misc]
-        return self._proxy_children.executor.call(original, call, *args, **kwargs)
+        uses = children.executor.uses
+        output = children.executor.call(original, call, *args, **kwargs)
+        if key and uses == children.executor.uses and len(children.idle) < _MOST_IDLE_INPUTS:
+            children.idle[key] = _CALLS_BETWEEN_LOOKS
+        return output
+
+    def __eq__(self, other: object) -> bool:
+        """So that a table of layers, made from a proxy, finds the originals that hooks are handed."""
+        return original_of(self) is original_of(other)
+
+    def __hash__(self) -> int:
+        return hash(self._proxy_children.original)
 
     def train(self, mode: bool = True) -> Any:
         self._proxy_children.original.train(mode and not self._proxy_children.executor.frozen)
@@ -106,7 +130,9 @@ class _FusingSequential(nn.Sequential):
     _proxy_children: _Children
 
     def forward(self, input: Any) -> Any:
-        return self._proxy_children.executor.run_layers(list(_flatten(self, self._proxy_children)), input)
+        places = list(_flatten(self._proxy_children))
+        layers: list[Any] = [children.original._modules[name] for children, name in places]
+        return self._proxy_children.executor.run_layers(layers, input, lambda index: operator.getitem(*places[index]))
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
@@ -114,12 +140,15 @@ class _FusingSequential(nn.Sequential):
         return super().__getitem__(index)
 
 
-def _flatten(layers: Iterable[Any], children: _Children) -> Iterator[nn.Module]:
-    for layer in layers:
-        if acts_as(children.unwrap(layer), nn.Sequential):
-            yield from _flatten(layer, children)
+def _flatten(children: _Children) -> Iterator[tuple[_Children, str]]:
+    """Where each layer that does anything is, through nested Sequentials."""
+    layer: Any
+    for name, layer in children.original._modules.items():
+        if acts_as(layer, nn.Sequential):
+            inner = children[name]
+            yield from _flatten(inner._modules if isinstance(inner, Proxy) else _Children(layer, children.executor))
         elif not does_nothing(layer):
-            yield layer
+            yield children, name
 
 
 @cache

@@ -1,6 +1,9 @@
 """All that a model file holds besides its tensors, and how a network is made from the two."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 import torch
@@ -17,6 +20,9 @@ from plainnet.nets.layers import Layer, check_layers, input_channels
 from plainnet.nets.network import Network
 from plainnet.nets.options import Options, vary
 from plainnet.tasks import TASKS
+
+Unknown = Literal["head", "output", "order"]
+"""What another tool's checkpoint left open: it has no head, its one output no meaning, or its classes no names."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +61,7 @@ class Description:
     wnids: list[str] | None = None
     preprocessing: Preprocessing
     provenance: Provenance | None = None
+    unknown: Unknown | None = None
 
     def __post_init__(self) -> None:
         vary(self.architecture, self.options)
@@ -72,6 +79,17 @@ class Description:
         except (KeyError, ValueError, AttributeError, RuntimeError):
             pass
         raise PlainnetError("The layers in the model's description do not make a network. Use another copy.")
+
+
+@contextmanager
+def evaluation_mode(net: nn.Module) -> Iterator[None]:
+    modes = {layer: layer.training for layer in net.modules()}
+    net.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training
 
 
 def check_names(outputs: int, classes: list[str], wnids: list[str] | None) -> None:
@@ -98,12 +116,12 @@ def plain_copy(net: Network, description: Description) -> Network:
         probe = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(next(net.parameters()))
         expected = net(probe)
     try:
-        plain.load_state_dict({key: _tensor_at(net, key) for key in plain.state_dict()}, assign=True)
+        plain.load_state_dict({key: tensor_at(net, key) for key in plain.state_dict()}, assign=True)
     except RuntimeError as error:
         raise PlainnetError(
             f"A layer's tensors do not fit each other: {str(error).splitlines()[-1].strip()}"
         ) from error
-    if runs_code and not _agree(plain(probe), expected):
+    if runs_code and not agree(plain(probe), expected):
         raise PlainnetError("A hook or a replaced forward changes the network's output, and no file can hold code.")
     return plain
 
@@ -113,12 +131,12 @@ def has_own_code(net: nn.Module) -> bool:
     return type(net).forward is not Network.forward or any(hooked)
 
 
-def _tensor_at(net: Network, key: str) -> Tensor:
+def tensor_at(net: nn.Module, key: str) -> Tensor:
     path, _, name = key.rpartition(".")
     return getattr(net.get_submodule(path), name).detach()
 
 
-def _agree(found: Tensor, expected: object) -> bool:
+def agree(found: Tensor, expected: object) -> bool:
     if not isinstance(expected, Tensor) or found.shape != expected.shape:
         return False
     return bool((found - expected).norm() <= 1e-4 * found.norm())

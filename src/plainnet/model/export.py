@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from plainnet.arguments import type_checked
 from plainnet.errors import PlainnetError
 from plainnet.files import replacing, utf8_name
-from plainnet.model.loading import ModelSource, as_model
+from plainnet.model.loading import AnyModel, as_model
 from plainnet.model.model import Model
 from plainnet.options import Runtime
 from plainnet.outputs import output_path
@@ -23,7 +23,7 @@ _LARGEST_ERROR = 1e-3
 
 
 @type_checked()
-def export(model: Model | ModelSource, path: str | os.PathLike[str]) -> float:
+def export(model: AnyModel, path: str | os.PathLike[str]) -> float:
     """The graph takes float32 RGB in 0..1, (batch, 3, height, width), and gives logits. Returns their error."""
     target = output_path(path, ".onnx", "The exported file's name")
     if not all(map(find_spec, ("onnx", "onnxruntime"))):

@@ -23,7 +23,16 @@ from plainnet.data.sources import DataSource, read_listing
 from plainnet.engine import accelerate
 from plainnet.errors import NotFiniteError, PlainnetError, check_choice
 from plainnet.files import user_path
-from plainnet.model.description import Description, Provenance, check_names, has_own_code, plain_copy, quick_digest
+from plainnet.model.description import (
+    Description,
+    Provenance,
+    Unknown,
+    check_names,
+    evaluation_mode,
+    has_own_code,
+    plain_copy,
+    quick_digest,
+)
 from plainnet.model.file import write_tensors
 from plainnet.model.infer import Named, expand, infer_named, is_collection
 from plainnet.model.out_of_fold import OutOfFold
@@ -45,17 +54,6 @@ _POOLS: dict[str, Any] = {"mean": torch.mean, "max": torch.amax}
 _WORK_OF_LOADING = 1e11  # multiply-adds: six images of VGG16
 
 
-@contextmanager
-def _evaluation_mode(net: nn.Module) -> Iterator[None]:
-    modes = {layer: layer.training for layer in net.modules()}
-    net.eval()
-    try:
-        yield
-    finally:
-        for layer, training in modes.items():
-            layer.training = training
-
-
 def _one_for_one(images: Images) -> list[Named]:
     """So that none is skipped."""
     if not (strict := [Named(image.source, in_folder=False) for image in expand(images)]):
@@ -74,6 +72,7 @@ class Model:
     """The WordNet id of each class, for ImageNet models."""
     preprocessing: Preprocessing
     provenance: Provenance | None = field(default=None, repr=False)
+    unknown: Unknown | None = field(default=None, repr=False)
     single_use: bool = field(default=False, repr=False)
     """Whether the process ends after one job, as a command does."""
 
@@ -132,7 +131,17 @@ class Model:
     def out_of_fold(self) -> OutOfFold | None:
         return provenance.out_of_fold if (provenance := self._as_trained()) else None
 
+    def left_open(self) -> Unknown | None:
+        """What its checkpoint did not say, unless the user has named its classes since."""
+        return self.unknown if self.classes == list(map(str, range(len(self.classes)))) else None
+
     def targets(self, dataset: Dataset, rows: np.ndarray) -> Tensor:
+        self._check_outputs_mean_something()
+        if self.left_open() and self.classes != sorted(self.classes):
+            raise PlainnetError(
+                "The checkpoint does not say whether its outputs run 0, 1, 2 or, as ImageFolder sorts them, 0, 1, 10. "
+                "Give their order with --classes: a list, or the folder that it was trained on."
+            )
         return self.task.encode(dataset, rows, self.indices, len(self.classes))
 
     @type_checked()
@@ -158,8 +167,9 @@ class Model:
             wnids=self.wnids,
             preprocessing=self.preprocessing,
             provenance=self.provenance,
+            unknown=self.left_open(),
         )
-        with torch.no_grad(), shared(_evaluation_mode, self.net):
+        with torch.no_grad(), shared(evaluation_mode, self.net):
             return plain_copy(self.net, description), description
 
     @type_checked("pixels")
@@ -173,8 +183,20 @@ class Model:
 
     def checked(self, logits: Tensor) -> Tensor:
         """On the CPU."""
+        self._check_outputs_mean_something()
         check_names(logits.shape[1], self.classes, self.wnids)
         return self.finite(logits).cpu()
+
+    def _check_outputs_mean_something(self) -> None:
+        if self.left_open() == "head":
+            raise PlainnetError(
+                "This checkpoint has only features. Use `features`, or give it a head with `train --weights`."
+            )
+        if self.left_open() == "output":
+            raise PlainnetError(
+                "The checkpoint has one output. If that is a sigmoid's logit, name its two classes, as in "
+                "--classes no,yes. If it is a measurement, name that, as in --classes age."
+            )
 
     def finite(self, outputs: Tensor) -> Tensor:
         if not outputs.isfinite().all():
@@ -202,7 +224,7 @@ class Model:
     @contextmanager
     def inference(self, runtime: Runtime) -> Iterator[None]:
         """Evaluation mode without gradients. Every layer's mode is put back afterwards."""
-        with computing(runtime), torch.no_grad(), shared(_evaluation_mode, self.net):
+        with computing(runtime), torch.no_grad(), shared(evaluation_mode, self.net):
             yield
 
     def accelerated[Module: nn.Module](self, module: Module, runtime: Runtime, images: int) -> Module:

@@ -93,7 +93,7 @@ class Network(nn.Module):
         return list(zip(_names(modules, self.first_names), paths, modules, strict=True))
 
     def describe(self) -> list[Layer]:
-        return [Layer(name, path, *_type_and_arguments(module)) for name, path, module in self.named_layers()]
+        return [Layer(name, path, *type_and_arguments(module)) for name, path, module in self.named_layers()]
 
 
 def _leaves(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -139,7 +139,7 @@ def _class_name(module: nn.Module) -> str:
     return f"Custom{kind.__name__}" if is_impostor else kind.__name__
 
 
-def _type_and_arguments(module: Any) -> tuple[str, dict[str, Any]]:
+def type_and_arguments(module: Any) -> tuple[str, dict[str, Any]]:
     if (type := _class_name(module)) not in LAYER_TYPES:
         return type, {}
     names = LAYER_TYPES[type].defaults

@@ -25,7 +25,7 @@ from plainnet.terminal import say, silenced
 from plainnet.training.config import Config
 from plainnet.training.resume import resume
 from plainnet.training.run_folder import Epoch, RunFolder
-from plainnet.training.setup import Setup, set_up, starting_point
+from plainnet.training.setup import Setup, set_up, starting_point, with_weights_on_file
 from plainnet.training.train import resolved, start_run
 
 _VALIDATION_SHARE = 0.1  # `train`'s own 500 images would hide most differences
@@ -96,7 +96,7 @@ def compare(
     called again, and comparisons share the arms that they have in common.
     """
     _check(setting, values, seeds, settings)
-    given = {name: value for name, value in settings.items() if value is not None}
+    given = {name: value for name, value in with_weights_on_file(settings).items() if value is not None}
     given = ({} if "split" in given else {"validation": _VALIDATION_SHARE}) | given
     configs = [Config.from_keywords(given | ({} if value is None else {setting: value})) for value in values]
     labels = [_label(None if v is None else getattr(c, setting)) for v, c in zip(values, configs, strict=True)]

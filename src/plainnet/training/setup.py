@@ -1,16 +1,19 @@
 """From what the user asked for to a run that is ready to begin: its split, network, recipe and preprocessing."""
 
+import hashlib
 import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from plainnet.cache import cache_folder
 from plainnet.data.dataset import IN_MEMORY, UNSPLIT, Dataset
 from plainnet.data.images import DECODING
 from plainnet.data.known import RUN_MARKER, are_wnids
@@ -18,11 +21,11 @@ from plainnet.data.preprocessing import Preprocessing, choose_fit
 from plainnet.data.splits import FOLDS, NEVER_HELD_OUT, fewer, has_held_out_split, make_folds, make_splits, seen_before
 from plainnet.data.store import Decoder, keep
 from plainnet.errors import PlainnetError, check_choice
-from plainnet.files import user_path
+from plainnet.files import scratch_folder, user_path
 from plainnet.model import Model, load
 from plainnet.model.description import Provenance
-from plainnet.model.file import first_mismatch
-from plainnet.model.loading import ModelSource, load_public, own_model_file
+from plainnet.model.file import MODEL_FILE, first_mismatch
+from plainnet.model.loading import ModelSource, as_model, load_public, own_model_file
 from plainnet.nets.architectures import LARGEST_SMALL_INPUT, WITH_PUBLIC_WEIGHTS, find_architecture
 from plainnet.nets.layers import Layer, pooled_stages, unroll
 from plainnet.nets.network import Network
@@ -112,6 +115,19 @@ def load_weights(name: ModelSource | None) -> Model | None:
     return None if name is None else load_public(str(name)) if name in WITH_PUBLIC_WEIGHTS else load(name)
 
 
+def with_weights_on_file(options: dict[str, Any]) -> dict[str, Any]:
+    """A model or a module is saved in the cache, where `resume` can find it again."""
+    if not isinstance(weights := options.get("weights"), Model | nn.Module):
+        return options
+    model = as_model(weights)
+    (folder := cache_folder() / "starts").mkdir(parents=True, exist_ok=True)
+    with scratch_folder(folder) as scratch:
+        model.write(draft := scratch / MODEL_FILE)
+        with draft.open("rb") as file:
+            name = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        return options | {"weights": draft.replace(folder / f"{name}.safetensors")}
+
+
 def lasting_name(weights: ModelSource | None) -> str | None:
     """One that `resume` can follow from any folder."""
     if weights is None:
@@ -179,7 +195,7 @@ def _with_head(config: Config, dataset: Dataset, start: Model | None) -> Config:
 
 def own_names(model: Model, classes: Sequence[str]) -> list[str] | None:
     """The model's classes or wnids, if they are these, so that its head can go on as it is."""
-    if model.task.name != "classes":
+    if model.task.name != "classes" or (model.left_open() and model.classes != sorted(model.classes)):
         return None
     return next((names for names in (model.classes, model.wnids or []) if sorted(names) == sorted(classes)), None)
 

@@ -41,7 +41,7 @@ from plainnet.training.one_pass import fit_in_one_pass
 from plainnet.training.optim import Optimisers, fit_head, rate_factor
 from plainnet.training.progress import announce, say_epoch, warn_of_flat_loss
 from plainnet.training.run_folder import Epoch, Partway, Progress, RunFolder, TrainedModel
-from plainnet.training.setup import Setup, lasting_name, set_up, starting_point
+from plainnet.training.setup import Setup, lasting_name, set_up, starting_point, with_weights_on_file
 from plainnet.training.symmetry import Twins
 
 Images = dict[str, Sequence[np.ndarray]]
@@ -60,7 +60,7 @@ def train(
 
     Nothing is written until every image has been read.
     """
-    config = Config.from_keywords(options)
+    config = Config.from_keywords(with_weights_on_file(options))
     located = locate(data)
     folder = None if out is None else RunFolder(user_path(out))
     with silenced(quiet), computing(config := resolved(config)):

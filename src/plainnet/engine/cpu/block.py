@@ -162,4 +162,4 @@ def _gradients_by_pytorch(ctx: Any, inputs: list[Any], dy: Tensor) -> list[Tenso
         planes = as_planes(x, weight.shape[1] * ctx.block.groups)
         return as_maps(ctx.block.in_pytorch(planes, weight, *vectors, stored))
 
-    return gradients_by_pytorch(ctx, repeat, inputs, dy)
+    return gradients_by_pytorch(ctx.needs_input_grad[: len(inputs)], repeat, inputs, dy)

@@ -1,9 +1,12 @@
 """Reuse large buffers, because a fresh one costs a page fault for every few kilobytes."""
 
+import heapq
 import math
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +16,17 @@ from torch import Tensor
 _SMALLEST_KEPT = 1 << 14  # floats; the C allocator reuses smaller blocks by itself
 _CACHE_LINE = 16  # floats
 _LOOSEST_FIT = 2  # a buffer serves requests down to half its size
+_ALWAYS_KEPT = 1 << 26  # floats
+_CALLS_REMEMBERED = 32
+_CALLS_THAT_MAKE_A_HABIT = 3
 _SLACK = 1.5  # what may be held, as a multiple of the most that was ever in use at once
 
 
 class Workspace:
-    """Hands out float32 tensors, and takes back their memory when PyTorch lets go of it."""
+    """Hands out float32 tensors, and takes back their memory when PyTorch lets go of it.
+
+    Between calls it keeps only what several recent ones have needed, so one large input leaves nothing behind.
+    """
 
     def __init__(self, recording: bool = False) -> None:
         self.launches: list[tuple[Any, int]] | None = [] if recording else None
@@ -28,6 +37,45 @@ class Workspace:
         self._free: list[np.ndarray] = []  # oldest first
         self._per_thread = threading.local()
         self._held = self._in_use = self._most_in_use = 0
+        self._calls_running = self._latest_peak = 0
+        self._peaks: deque[int] = deque(maxlen=_CALLS_REMEMBERED)
+        self._allowed = math.inf  # between calls
+
+    @contextmanager
+    def during_a_call(self) -> Iterator[None]:
+        """A call's backward pass counts towards the next call's peak."""
+        with self._lock:
+            self._calls_running += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._calls_running -= 1
+                if not self._calls_running:
+                    self._peaks.append(self._latest_peak)
+                    self._latest_peak = 0
+                    usual = min(heapq.nlargest(_CALLS_THAT_MAKE_A_HABIT, [*self._peaks, 0]))
+                    self._allowed = max(_ALWAYS_KEPT, _SLACK * usual)
+                    self._most_in_use = max(self._peaks)
+                    self._trim(self._allowed)
+
+    def _give_back(self, buffer: np.ndarray) -> None:
+        self._returned.append(buffer)
+        if self._held > self._allowed and not self._calls_running and self._lock.acquire(blocking=False):
+            try:
+                self._trim(self._allowed)
+            finally:
+                self._lock.release()
+
+    def _collect(self) -> None:
+        while self._returned:
+            self._free.append(self._returned.popleft())
+            self._in_use -= len(self._free[-1])
+
+    def _trim(self, most: float) -> None:
+        self._collect()
+        while self.launches is None and self._free and self._held > most:
+            self._held -= len(self._free.pop(0))
 
     def empty(self, *shape: int) -> Tensor:
         size = math.prod(shape)
@@ -37,7 +85,7 @@ class Workspace:
             buffer = self._take(size + _CACHE_LINE)
         start = -buffer.__array_interface__["data"][0] // buffer.itemsize % _CACHE_LINE
         view = buffer[start : start + size].reshape(shape)
-        weakref.finalize(view, self._returned.append, buffer).atexit = False
+        weakref.finalize(view, self._give_back, buffer).atexit = False
         return torch.from_numpy(view)
 
     def scratch(self, size: int) -> Tensor:
@@ -53,9 +101,7 @@ class Workspace:
         return memory
 
     def _take(self, size: int) -> np.ndarray:
-        while self._returned:
-            self._free.append(self._returned.popleft())
-            self._in_use -= len(self._free[-1])
+        self._collect()
         # Where a new buffer would push an old one out, and so on for ever, any fit will do.
         tightest = math.inf if self._held + size > _SLACK * self._most_in_use else size * _LOOSEST_FIT
         chosen = None
@@ -69,9 +115,9 @@ class Workspace:
         else:
             buffer = self._free.pop(chosen)
         self._in_use += len(buffer)
+        self._latest_peak = max(self._latest_peak, self._in_use)
         self._most_in_use = max(self._most_in_use, self._in_use)
-        while self.launches is None and self._held > _SLACK * self._most_in_use:
-            self._held -= len(self._free.pop(0))
+        self._trim(_SLACK * self._most_in_use)
         return buffer
 
 

@@ -58,4 +58,4 @@ class Neighbourhood(torch.autograd.Function):
         def repeat(maps: Tensor) -> Tensor:
             return step.in_pytorch(maps.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
-        return gradients_by_pytorch(ctx, repeat, [x], dy)[0], None, None, None
+        return gradients_by_pytorch([True], repeat, [x], dy)[0], None, None, None
