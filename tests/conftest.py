@@ -60,3 +60,12 @@ def command(monkeypatch, capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def kernels_at_any_size(request, monkeypatch):
+    """Tests' inputs are mostly too small to gain, and would be left to PyTorch."""
+    if not request.node.get_closest_marker("by_size"):
+        monkeypatch.setattr("plainnet.engine.worth.gains", lambda *_: True)
+        monkeypatch.setattr("plainnet.engine.worth.dense_gains", lambda x, weight, _: weight.numel() >= 1 << 20)
+        monkeypatch.setattr("plainnet.engine.worth.FEWEST_DENSE_WEIGHTS", 1 << 20)

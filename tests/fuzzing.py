@@ -142,7 +142,9 @@ def valid_files(root):
     samples.untrained_model("vgg11_cifar", width=0.03).save(model := root / "model.safetensors")
     torch.save(samples.hollow_state("vgg11_cifar"), checkpoint := root / "checkpoint.pth")
     torch.save(samples.hollow_state("vgg11_cifar"), legacy := root / "legacy.pth", _use_new_zipfile_serialization=False)
+    keras = samples.write_keras(root / "keras.h5", plainnet.build("vgg11", 2, width=0.03, dense=(4, 4)))
     return [
+        (keras, plainnet.load, damage_bytes),
         (legacy, plainnet.load, damage_bytes),
         write_cross_validated(root),
         *((path, plainnet.read_image, damage_bytes) for path in write_scientific_images(root, parts[0][0][0])),

@@ -10,6 +10,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pyarrow
 import pyarrow.parquet
@@ -26,6 +27,8 @@ from plainnet.nets.options import vary
 COLOURS = ("red", "green", "blue")
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
+HAS_VGG16 = isinstance(huggingface_hub.try_to_load_from_cache("timm/vgg16.tv_in1k", "model.safetensors"), str)
+needs_vgg16 = pytest.mark.skipif(not HAS_VGG16, reason="the public VGG16 has not been downloaded")
 CAN_EXPORT = find_spec("onnxruntime") is not None
 needs_real_data = pytest.mark.skipif(not REAL_DATA.exists(), reason="the real data sets are not beside the checkout")
 
@@ -119,6 +122,26 @@ def lpips_parts(net, folder):
     layers = {f"lin{index}.model.1.weight": torch.rand(1, count, 1, 1) for index, count in enumerate(channels)}
     torch.save(layers, file := folder / f"{net}.pth")
     return untrained_model(name, width=1, dense=(1,)), file
+
+
+def dists_weights(folder):
+    torch.save({name: torch.rand(1, 1475, 1, 1) for name in ("alpha", "beta")}, file := folder / "weights.pt")
+    return file
+
+
+def write_keras(path, net, layout="{0}/{0}/{1}:0"):
+    """A VGG of the usual keys, as Keras saves one: blue first, and channels last."""
+    import h5py
+
+    names = {f"block{name[4]}_conv{name[6]}": conv for name, conv in net.layers(torch.nn.Conv2d).items()}
+    names |= dict(zip(("fc1", "fc2", "predictions"), net.layers(torch.nn.Linear).values(), strict=True))
+    with h5py.File(path, "w") as file:
+        for name, layer in names.items():
+            weight = layer.weight.detach().flip(1) if name == "block1_conv1" else layer.weight.detach()
+            weight = weight.unflatten(1, (-1, 7, 7)).permute(0, 2, 3, 1).flatten(1) if name == "fc1" else weight
+            file[layout.format(name, "kernel")] = weight.permute(2, 3, 1, 0) if weight.ndim == 4 else weight.T
+            file[layout.format(name, "bias")] = layer.bias.detach()
+    return path
 
 
 def hollow_state(name, **options):

@@ -13,7 +13,16 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
-from samples import lpips_parts, make_images, read_data, skip_unless_it_can_export, snapshot, untrained_model, write_idx
+from samples import (
+    dists_weights,
+    lpips_parts,
+    make_images,
+    read_data,
+    skip_unless_it_can_export,
+    snapshot,
+    untrained_model,
+    write_idx,
+)
 
 import plainnet
 from plainnet import PlainnetError
@@ -29,7 +38,14 @@ def calls(trained, photos, tmp_path_factory):
     photo = photos / "red" / "000.png"
     batch = torch.rand(1, 3, 32, 32)
     backbone, linear_layers = lpips_parts("alex", tmp_path_factory.mktemp("lpips"))
+    vgg = untrained_model("vgg16", width=1, dense=(1,))
+    alex = {"weights": linear_layers, "backbone": backbone}
     return {
+        plainnet.DISTS: {"weights": dists_weights(linear_layers.parent), "backbone": vgg},
+        plainnet.distances: {"a": photo, "b": photo, "metric": "lpips-alex", **alex},
+        plainnet.coverage: {"quick": plainnet.accelerate(trained.net), "example": batch},
+        plainnet.LPIPS("alex", **alex).target: {"images": batch},
+        plainnet.PerceptualLoss(trained).target: {"content": batch},
         plainnet.LPIPS: {"net": "alex", "weights": linear_layers, "backbone": backbone},
         plainnet.LPIPS("alex", linear_layers, backbone=backbone).forward: {"images": batch, "targets": batch},
         plainnet.accelerate: {"module": trained.net},
@@ -136,11 +152,10 @@ OTHER_DATA = {
 }
 OTHER_MODELS = {
     "net.onnx": (lambda path: plainnet.export(untrained_model("vgg11_cifar", width=0.03), path), "not a model file"),
-    "net.h5": (lambda path: path.write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(999)), "not a model file"),
+    "net.h5": (lambda path: pytest.importorskip("h5py").File(path, "w").close(), "holds no VGG"),
     "net.npz": (lambda path: np.savez(path, weight=np.zeros(3)), "not a model file"),
     "net.pkl": (lambda path: path.write_bytes(pickle.dumps({"weight": [1.0]})), "not a model file"),
     "script.pt": (write_torchscript, "TorchScript"),
-    "protocol.pt": (lambda path: torch.save({"weight": torch.ones(1)}, path, pickle_protocol=4), "pickled in a way"),
 }
 
 

@@ -39,12 +39,12 @@ class Contestant:
         return seconds
 
 
-def measure(python: Path, cell: str, folder: Path, turns: int) -> dict[str, dict]:
+def measure(python: Path, cell: str, folder: Path, turns: int, without: list[str]) -> dict[str, dict]:
     results = {}
     our_times = {name: [] for name in OURS}
     with ExitStack() as stack:
         ours = {name: Contestant(python, name, cell, folder, stack) for name in OURS}
-        for name in peers_for(CELLS[cell]):
+        for name in (peer for peer in peers_for(CELLS[cell]) if set(without).isdisjoint(peer.split())):
             rival = OURS[0] if name.endswith("float32") else OURS[1]
             with ExitStack() as own_stack:
                 peer = Contestant(python, name, cell, folder, own_stack)
@@ -71,6 +71,7 @@ def main() -> None:
     parser.add_argument("--cells", nargs="+", choices=CELLS, default=list(CELLS))
     parser.add_argument("--work", type=Path, default=Path(".peers"))
     parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--without", nargs="+", default=[], help="leave out peers with these words, such as bf16")
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
 
@@ -87,8 +88,9 @@ def main() -> None:
                 subprocess.run(command, check=True, stdout=log, stderr=log)
         if not record.exists():
             with ExitStack() as stack:  # so that compiling the kernels, which happens once, is not in the start-up
-                Contestant(python, OURS[1], cell, folder, stack)
-            record.write_text(json.dumps(measure(python, cell, folder, options.turns)))
+                for name in OURS:
+                    Contestant(python, name, cell, folder, stack)
+            record.write_text(json.dumps(measure(python, cell, folder, options.turns, options.without)))
         results[cell] = json.loads(record.read_text())
         print_cell(cell, results[cell])
     print_summary(results)

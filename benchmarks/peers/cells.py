@@ -6,9 +6,11 @@ from typing import NamedTuple
 class Cell(NamedTuple):
     title: str
     task: str
-    """inference, training or lpips."""
+    """inference, training, lpips, dists or style."""
     network: str
     batch: int
+    size: int = 0
+    """The side of the images, if it is not the network's own."""
 
 
 CELLS = {
@@ -20,7 +22,12 @@ CELLS = {
     "train-vgg16": Cell("vgg16 training, batch 16", "training", "vgg16", 16),
     "train-alexnet": Cell("alexnet training, batch 128", "training", "alexnet", 128),
     "train-2012": Cell("alexnet_2012 training, batch 128", "training", "alexnet_2012", 128),
-    "lpips": Cell("LPIPS and its gradient, 256 px", "lpips", "vgg", 1),
+    "lpips-64": Cell("LPIPS-VGG, 64 px, batch 8", "lpips", "vgg16", 8, 64),
+    "lpips-256": Cell("LPIPS-VGG, 256 px", "lpips", "vgg16", 1, 256),
+    "lpips-1024": Cell("LPIPS-VGG, 1,024 px", "lpips", "vgg16", 1, 1024),
+    "lpips-alex": Cell("LPIPS-AlexNet, 256 px, batch 8", "lpips", "alexnet", 8, 256),
+    "dists": Cell("DISTS, 256 px", "dists", "vgg16", 1, 256),
+    "style": Cell("A step of style transfer, 512 px", "style", "vgg16", 1, 512),
 }
 OURS = ("plainnet exact", "plainnet fast")
 

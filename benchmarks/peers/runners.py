@@ -31,12 +31,7 @@ def pytorch(name: str, precision: str, cell: Cell, folder: Path) -> Step:
     from plainnet.nets.architectures import ARCHITECTURES
 
     torch.manual_seed(0)
-    if cell.task == "lpips":
-        import lpips
-
-        net = lpips.LPIPS(net="vgg", pnet_rand=True, pretrained=False)
-        x, target = torch.rand(2, cell.batch, 3, 256, 256) * 2 - 1
-    elif cell.task == "training":
+    if cell.task == "training":
         net = plainnet.build(cell.network)
         x = torch.randn(cell.batch, 3, *[ARCHITECTURES[net.architecture].size] * 2)
         target = torch.randint(10, (cell.batch,))
@@ -52,27 +47,20 @@ def pytorch(name: str, precision: str, cell: Cell, folder: Path) -> Step:
         if precision == "bf16" and cell.task == "inference":
             net = net.bfloat16()
             x = x.bfloat16()
-        if cell.task == "lpips":
-            net.requires_grad_(False)
         if name == "PyTorch compiled":
             net = torch.compile(net, options={"freezing": cell.task == "inference"})
-    if name != "plainnet" or cell.task == "lpips":  # LPIPS's own arithmetic is quicker that way on both sides
         x = x.contiguous(memory_format=torch.channels_last)
-    if cell.task == "lpips":
-        target = target.contiguous(memory_format=torch.channels_last)
     optimiser = torch.optim.SGD(net.parameters(), 1e-3, 0.9, fused=True) if cell.task == "training" else None
 
     def step() -> np.ndarray | None:
         if cell.task == "inference":
             with torch.no_grad():
                 return net(x).float().numpy()
-        x.requires_grad_(cell.task == "lpips").grad = None
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
-            loss = net(x, target).sum() if cell.task == "lpips" else torch.nn.functional.cross_entropy(net(x), target)
+            loss = torch.nn.functional.cross_entropy(net(x), target)
         loss.backward()
-        if optimiser:
-            optimiser.step()
-            optimiser.zero_grad()
+        optimiser.step()
+        optimiser.zero_grad()
         return None
 
     return step
@@ -152,11 +140,19 @@ def main(contestant: str, cell: Cell, folder: Path) -> None:
     with redirect_stdout(sys.stderr):
         if runtime := {"ONNX Runtime": onnx_runtime, "OpenVINO": openvino, "ncnn": ncnn, "MNN": mnn}.get(name):
             step = runtime(precision, np.load(folder / "images.npy")[: cell.batch].copy(), folder)
+        elif cell.size:
+            import perceptual
+
+            step = perceptual.make_step(name, precision, cell)
         else:
             step = pytorch(name, precision, cell, folder)
         output = step()
         error = None
-    if output is not None:
+    if isinstance(output, float):  # a loss, which is set against that of the first to run: plainnet's exact one
+        if not (first := folder / f"{cell.title}.txt").exists():
+            first.write_text(repr(output))
+        error = abs(output / float(first.read_text()) - 1)
+    elif output is not None:
         expected = np.load(folder / "expected.npy")[: cell.batch]
         error = float(np.linalg.norm(output[: len(expected)] - expected) / np.linalg.norm(expected))
     print(json.dumps(error), file=answers)

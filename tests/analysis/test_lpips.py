@@ -9,11 +9,12 @@ from samples import lpips_parts
 from torch.nn import functional as F
 
 import plainnet
-from plainnet.analysis import lpips
+from plainnet.analysis.perceptual import lpips
 from plainnet.data.known import Download
 from plainnet.options import Runtime
 from plainnet.runtime import computing
 
+pytestmark = pytest.mark.usefixtures("kernels_at_any_size")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA card"))]
 
 
@@ -88,7 +89,7 @@ def test_mistakes_are_named(tmp_path):
     mistakes = {
         "lacks the linear layers": lambda: plainnet.LPIPS("vgg", file, backbone=backbone),
         "convolutions of vgg16": lambda: plainnet.LPIPS("vgg", lpips_parts("vgg", tmp_path)[1], backbone=backbone),
-        "no file of LPIPS weights": lambda: plainnet.LPIPS("alex", "missing.pth", backbone=backbone),
+        "no file of LPIPS": lambda: plainnet.LPIPS("alex", "missing.pth", backbone=backbone),
         "larger white": lambda: plainnet.LPIPS("alex", file, backbone=backbone, value_range=(0, 1, 2)),
         r"in 0\.\.1 ": lambda: metric(2 * x - 1, 2 * x - 1),
         "at least 31 pixels": lambda: metric(x[..., :30], x[..., :30]),

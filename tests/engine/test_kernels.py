@@ -254,6 +254,8 @@ def test_kernels_run_on_pytorchs_threads_which_last_between_launches(monkeypatch
 def test_avx2_kernels_compile_once_with_a_message_and_no_c_compiler(tmp_path):
     script = """
 import torch, test_kernels as t
+from plainnet.engine import worth
+worth.gains = lambda *_: True
 t.assert_close_to_float64(t.block(37, 70), torch.randn(9, 37, 9, 6))
 t.assert_close_to_float64(t.block(32, 48), torch.randn(9, 32, 2, 2))
 t.assert_close_to_float64(t.block(150, 40), torch.randn(20, 150, 9, 6), "fast")

@@ -23,3 +23,19 @@ def test_ever_changing_sizes_do_not_pile_up():
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 2 * 4 * 1_000_000
+
+
+def test_one_large_call_leaves_nothing_behind_but_a_habit_does(monkeypatch):
+    monkeypatch.setattr("plainnet.engine.cpu.memory._ALWAYS_KEPT", 200_000)
+    workspace = Workspace()
+
+    def held_after(size):
+        with workspace.during_a_call():
+            output = workspace.empty(size)
+        del output
+        return tracemalloc.get_traced_memory()[0] / 4
+
+    tracemalloc.start()
+    held = [held_after(size) for size in (100_000, 5_000_000, 100_000, 5_000_000, 5_000_000)]
+    tracemalloc.stop()
+    assert max(held[:4]) < 200_000 and held[4] > 5_000_000

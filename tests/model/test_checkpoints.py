@@ -13,7 +13,7 @@ from samples import hollow_state
 
 import plainnet
 from plainnet import PlainnetError
-from plainnet.model.checkpoints import read_pytorch_file
+from plainnet.model.pytorch_files import read_pytorch_file
 from plainnet.nets.architectures import ARCHITECTURES
 
 
@@ -88,7 +88,7 @@ def test_vgg19_is_never_taken_for_vgg16():
         (lambda state: state.update({"features.2.weight": torch.zeros(64, 64, 5, 5)}), r"5, 5\), not \(64, 64, 3, 3"),
         (lambda state: state.update({"attention.weight": torch.zeros(3)}), r"attention\.weight has no place"),
         (lambda state: state.clear() or state.update({"conv1.weight": torch.zeros(3)}), r"conv1\.weight has no place"),
-        (lambda state: state.update(epoch=3), "holds no state dict"),
+        (lambda state: state.clear() or state.update(epoch=3), "holds no state dict"),
     ],
 )
 def test_a_file_that_fits_nothing_is_refused_with_its_first_mismatch(damage, message):
@@ -118,26 +118,30 @@ def test_the_user_can_state_classes_and_preprocessing(tmp_path, photos):
     st.lists(st.integers(0, 4), max_size=3),
     st.sampled_from([torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.bool]),
     st.sampled_from([2, 4]),
+    st.booleans(),
 )
-def test_the_format_before_pytorch_1_6_is_read_value_for_value(tmp_path_factory, shape, dtype, protocol):
+def test_both_of_pytorchs_formats_are_read_value_for_value(tmp_path_factory, shape, dtype, protocol, zipped):
     whole = (9 * torch.randn(3, 2, *shape)).to(dtype)
     state = {"whole": whole, "part": whole[1:].transpose(0, -1), "weight": torch.nn.Parameter(torch.randn(2))}
     extras = {"milestones": Counter([3]), "seen": {1}, "device": torch.device("cpu"), "type": dtype, "id": b"\xff"}
     path = tmp_path_factory.getbasetemp() / "legacy.pth"
-    torch.save({"net": state, **extras}, path, pickle_protocol=protocol, _use_new_zipfile_serialization=False)
-    torch.testing.assert_close(read_pytorch_file(path), state, rtol=0, atol=0)
+    torch.save({"net": state, **extras}, path, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    expected = {f"net.{key}": tensor for key, tensor in state.items()}
+    torch.testing.assert_close(read_pytorch_file(path).tensors, expected, rtol=0, atol=0)
 
 
-def test_that_format_runs_no_code_either(tmp_path):
+@pytest.mark.parametrize("zipped", [False, True])
+def test_neither_runs_code(tmp_path, zipped):
     class Trap:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    torch.save({"weight": Trap()}, path := tmp_path / "trap.pth", _use_new_zipfile_serialization=False)
+    torch.save({"weight": Trap()}, path := tmp_path / "trap.pth", _use_new_zipfile_serialization=zipped)
     with pytest.raises(plainnet.PlainnetError, match=r"would have to run code \(\w+\.mkdir\)"):
         plainnet.load(path)
-    assert not (tmp_path / "ran").exists()
-    torch.save({"weight": torch.ones(9)}, path, _use_new_zipfile_serialization=False)
+    torch.save({"net": hollow_state("vgg11_cifar"), "args": Trap()}, path, _use_new_zipfile_serialization=zipped)
+    assert plainnet.load(path).architecture == "vgg11_cifar" and not (tmp_path / "ran").exists()
+    torch.save({"weight": torch.ones(9)}, path, _use_new_zipfile_serialization=zipped)
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(plainnet.PlainnetError, match="cut off"):
         plainnet.load(path)

@@ -10,15 +10,13 @@ import pytest
 import torch
 from huggingface_hub import file_download
 from loopback import COMMIT, serving
-from samples import REAL_DATA, hollow_state, link, needs_real_data
+from samples import REAL_DATA, hollow_state, link, needs_real_data, needs_vgg16
 
 import plainnet
 from plainnet.data import download
 from plainnet.data.known import Download, imagenet_classes
 from plainnet.model import public
 from plainnet.nets.architectures import WITH_PUBLIC_WEIGHTS
-
-HAS_VGG16 = isinstance(huggingface_hub.try_to_load_from_cache("timm/vgg16.tv_in1k", "model.safetensors"), str)
 
 
 @pytest.fixture
@@ -116,7 +114,7 @@ def test_imagenets_classes_are_distinct_and_in_wnid_order():
 
 
 @needs_real_data
-@pytest.mark.skipif(not HAS_VGG16, reason="the public VGG16 weights have not been downloaded")
+@needs_vgg16
 def test_the_real_vgg16_scores_as_torchvision_does():
     folder = REAL_DATA / "imagenet-val"
     assert [wnid for wnid, _ in json.loads((folder / "imagenet_class_index.json").read_text()).values()] == list(

@@ -76,7 +76,7 @@ def test_a_flat_loss_is_diagnosed(real_images, capsys):
     assert message.count("not learning") == 1 and "1.386" in message and "--recipe tuned" in message
 
 
-def test_a_batch_run_in_parts_gives_the_same_update(real_images, monkeypatch):
+def test_a_batch_run_in_parts_gives_the_same_update(real_images, monkeypatch, kernels_at_any_size):
     settings = {"arch": "alexnet_cifar", "recipe": "classic", "epochs": 2, "dropout": 0, "width": 0.25}
     whole = train(real_images, **settings)
     monkeypatch.setattr(setup, "_ACTIVATION_BYTES_PER_PASS", 1_000_000)

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from plainnet.arguments import type_checked
 from plainnet.engine.executor import watcher
 from plainnet.engine.patterns import (
-    FEWEST_DENSE_WEIGHTS,
     does_nothing,
     has_hooks,
     is_plain,
@@ -17,6 +16,7 @@ from plainnet.engine.patterns import (
     why_no_kernel,
 )
 from plainnet.engine.proxy import Proxy, original_of
+from plainnet.engine.worth import FEWEST_DENSE_WEIGHTS
 from plainnet.errors import PlainnetError
 
 KERNELS = "kernels"

@@ -26,12 +26,14 @@ from plainnet.engine.patterns import (
     pytorch_is_watching,
 )
 from plainnet.engine.snapshot import FrozenParameter, version_key
-from plainnet.engine.steps import Block, Step
+from plainnet.engine.steps import Block, MaxPool, Step
 from plainnet.engine.strides import Layout, contiguous, looks_channels_last
 
 _TAKEN = (torch.conv2d, F.linear, F.adaptive_avg_pool2d, F.max_pool2d)
 _FEWEST_STEPS_REPLAYED = 3
 _MOST_REPLAYED = 1 << 20  # floats
+_CONVOLVED = "convolved by plainnet"
+_MOST_LAYERS_BEFORE_A_POOL = 3
 _running: ContextVar["Executor | None"] = ContextVar("running", default=None)
 _intercepting: ContextVar["Executor | None"] = ContextVar("intercepting", default=None)
 watcher: ContextVar[Callable[[Sequence[nn.Module | Tensor], bool], None] | None] = ContextVar("watcher", default=None)
@@ -51,7 +53,6 @@ class Executor:
         self.workspace = Workspace()
         self.uses = 0
         """Grows whenever it does anything that the original would not."""
-        self._has_convolved = False
         self._frozen_weights = {id(weight): weight for weight in frozen_weights or ()}
         for weight in self._frozen_weights.values():
             if type(weight) is nn.Parameter and weight.ndim > 1:
@@ -86,9 +87,13 @@ class Executor:
             _running.reset(token)
 
     def _take_layers(self, original: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Watching every operation has a cost, so a container that only calls its children is left to their proxies."""
+        """Watching every operation has a cost, so a mere container is left to its children's proxies.
+
+        With gradients, though, a pool that it calls as a function must be caught, for the sake of its ties.
+        """
         is_container = original._modules and not (original._parameters or original._buffers or has_hooks(original))
-        if _intercepting.get() is self or (is_container and "parametrizations" not in original._modules):
+        is_left = is_container and (type(original) is nn.Sequential or not torch.is_grad_enabled())
+        if _intercepting.get() is self or (is_left and "parametrizations" not in original._modules):
             return function(*args, **kwargs)
         token = _intercepting.set(self)
         try:
@@ -127,8 +132,7 @@ class Executor:
 
     def is_worth(self, steps: Sequence[Step], x: Tensor, owners: Sequence[nn.Module | Tensor]) -> bool:
         # Only the kernels' pool finds the ties that their convolutions' rounding broke.
-        breaks_ties = self._has_convolved and steps[0].weight is None and x.requires_grad and torch.is_grad_enabled()
-        verdict = breaks_ties or worth.gains(steps, Layout(x.shape, x.stride()), self.frozen)
+        verdict = worth.gains(steps, x) or (isinstance(steps[0], MaxPool) and _was_convolved(x))
         if tell := watcher.get():
             tell(owners, verdict)
         return verdict
@@ -138,7 +142,6 @@ class Executor:
         from plainnet.engine.cpu import packing, replay  # late, as Numba is slow to load
 
         self.uses += 1
-        self._has_convolved = self._has_convolved or any(isinstance(step, Block) for step in steps)
         workspace = self.workspace
         maps = steps[0].pack(x, workspace)
 
@@ -152,8 +155,12 @@ class Executor:
             return packing.Unpack.apply(self._replays.run(key, maps, work, workspace), result, workspace)
         maps = work(maps, workspace)
         if self.lends and maps.shape[3] == result.shape[1]:
-            return maps.permute(0, 3, 1, 2)
-        return packing.Unpack.apply(maps, result, workspace)
+            y = maps.permute(0, 3, 1, 2)
+        else:
+            y = packing.Unpack.apply(maps, result, workspace)
+        if y.grad_fn is not None and isinstance(steps[-1], Block):
+            y.grad_fn.metadata[_CONVOLVED] = True  # type: ignore[index]
+        return y
 
     def _replay_key(self, steps: Sequence[Step], maps: Tensor) -> Hashable | None:
         """For a long run of frozen steps on a small input, all that decides which kernels run."""
@@ -189,6 +196,16 @@ class Executor:
         if id(weight) not in self._prepared or self._prepared[id(weight)][0] != latest:
             self._prepared[id(weight)] = (latest, {})
         return Resources(workspace, self.precision, self._prepared[id(weight)][1])
+
+
+def _was_convolved(x: Tensor) -> bool:
+    """Whether a gradient will pass from `x` to one of the kernels' convolutions, through at most a norm and a ReLU."""
+    node: Any = x.grad_fn if torch.is_grad_enabled() else None
+    for _ in range(_MOST_LAYERS_BEFORE_A_POOL):
+        if node is None or _CONVOLVED in node.metadata:
+            return node is not None
+        node = node.next_functions[0][0] if node.next_functions else None
+    return False
 
 
 class _TakeLayers(TorchFunctionMode):

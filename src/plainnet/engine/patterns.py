@@ -17,7 +17,6 @@ CPU = torch.device("cpu")
 WIDEST_VECTOR = 16
 _MOST_FOLDED_CHANNELS = 64
 _FEWEST_CHANNEL_PAIRS = 24  # inputs x filters. With fewer, PyTorch is as quick, and its sums of zeros stay zero
-FEWEST_DENSE_WEIGHTS = 1 << 20  # PyTorch does smaller products from the cache, with less overhead
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _own_hooks = attrgetter(*_HOOKS)
 _global_hooks = attrgetter(*(f"_global{table}" for table in _HOOKS))
@@ -172,7 +171,7 @@ def _why_not(filters: int, channels: int, kernel: Any, stride: Any, dilation: An
 
 def is_dense_layer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     """Whether the kernels can run `F.linear` on these, once both are flattened behind their first axis."""
-    if not is_plain(weight) or weight.ndim < 2 or weight.numel() < FEWEST_DENSE_WEIGHTS or not weight.is_contiguous():
+    if not is_plain(weight) or weight.ndim < 2 or not weight.is_contiguous():
         return False
     is_whole = len(weight) >= WIDEST_VECTOR and weight.numel() // len(weight) % WIDEST_VECTOR == 0
     return is_whole and x.shape[1:] == weight.shape[1:] and len(x) > 0 and _fits(bias, len(weight))

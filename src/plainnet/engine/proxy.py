@@ -6,7 +6,7 @@ is edited later. A child reached through a proxy is a proxy too, if the kernels 
 
 import logging
 import operator
-from collections.abc import Hashable, Iterator, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from functools import cache
 from typing import Any
 
@@ -118,6 +118,15 @@ class Proxy:
     def __hash__(self) -> int:
         return hash(self._proxy_children.original)
 
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        """Code that surveys or edits layers meets the originals, so that even `type(layer) is nn.Conv2d` holds."""
+        original = self._proxy_children.original
+        return ((name, self if each is original else each) for name, each in original.named_modules(*args, **kwargs))
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Any:
+        self._proxy_children.original.apply(fn)
+        return self
+
     def train(self, mode: bool = True) -> Any:
         self._proxy_children.original.train(mode and not self._proxy_children.executor.frozen)
         return self
@@ -156,7 +165,11 @@ def _proxy_class(original_class: type) -> type:
     bases: tuple[type, ...] = (Proxy, original_class)
     if issubclass(original_class, nn.Sequential):  # last, so that a subclass reaches it through super().forward
         bases = (Proxy, _FusingSequential) if original_class is nn.Sequential else (*bases, _FusingSequential)
-    return type(original_class.__name__, bases, {"__slots__": ("_proxy_children",), "original_class": original_class})
+    # So that `type(layer) == nn.Conv2d`, and tables of types, work on a proxy.
+    equality = {"__eq__": lambda _, other: original_class == other, "__hash__": lambda _: hash(original_class)}
+    metaclass = type("EqualToTheOriginal", (type(original_class),), equality)
+    members = {"__slots__": ("_proxy_children",), "original_class": original_class}
+    return metaclass(original_class.__name__, bases, members)
 
 
 def make_proxy(original: nn.Module, executor: Executor) -> nn.Module:

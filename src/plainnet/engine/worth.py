@@ -1,14 +1,29 @@
-"""Whether the kernels will be quicker than PyTorch, judged from shapes alone so that results repeat."""
+"""Whether the kernels will be quicker than PyTorch. No clock is consulted, so that results repeat."""
 
+import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
-from plainnet.engine.patterns import FEWEST_DENSE_WEIGHTS, why_no_kernel
-from plainnet.engine.steps import Step
-from plainnet.engine.strides import Layout
+from plainnet.engine.patterns import why_no_kernel
+from plainnet.engine.steps import Block, MaxPool, Step
+from plainnet.engine.strides import Layout, looks_channels_last
 
-ALWAYS = True
+# Times, in PyTorch's multiply-adds, fitted to both sides' on AVX2 and AVX-512. A backward pass triples them all.
+_PER_RUN = 15e6
+_PER_STEP = 15e6
+_PER_CHANNEL_PAIR = 150
+_PER_VALUE_PACKED = 50
+_SHARE_OF_PRODUCTS_SAVED = 0.5
+_SAVED_PER_VALUE_FUSED = 40
+_SAVED_PER_VALUE_POOLED = 250  # only in the usual layout, and a quarter of that with gradients
+_SAVED_PER_VALUE_NORMALISED = 1000
+
+FEWEST_DENSE_WEIGHTS = 4_000_000  # PyTorch does smaller products from the cache, with less overhead
+_FEW_ROWS = 3
+_MOST_ROWS_BOUND_BY_MEMORY = 32
+_MOST_NONZERO = 0.4
 
 
 def may_gain(module: nn.Module) -> bool:
@@ -32,9 +47,32 @@ def _is_candidate(layer: nn.Module) -> bool:
     return has_filters or isinstance(layer, nn.MaxPool2d | nn.LocalResponseNorm)
 
 
-def gains(steps: Sequence[Step], source: Layout, frozen: bool) -> bool:
-    return ALWAYS
+def gains(steps: Sequence[Step], x: Tensor) -> bool:
+    """Whether this run of steps saves more than it costs to launch, and to change layout on either side."""
+    layout = Layout(x.shape, x.stride())
+    is_tracked = torch.is_grad_enabled() and x.requires_grad
+    saved = 0.0
+    cost = _PER_RUN + _PER_STEP * len(steps) + _PER_VALUE_PACKED * x.numel()
+    for step in steps:
+        values = math.prod(step.convolved_shape(layout.shape) if isinstance(step, Block) else layout.shape)
+        if isinstance(step, Block):
+            saved += values * math.prod(step.weight.shape[1:]) * _SHARE_OF_PRODUCTS_SAVED
+            saved += values * _SAVED_PER_VALUE_FUSED * (step.norm is not None or step.relu is not None)
+            cost += _PER_CHANNEL_PAIR * math.prod(step.weight.shape[:2])
+        elif not isinstance(step, MaxPool):
+            saved += values * _SAVED_PER_VALUE_NORMALISED
+        is_pooled = step.pool if isinstance(step, Block) else isinstance(step, MaxPool)
+        if is_pooled and not looks_channels_last(*layout):
+            saved += values * _SAVED_PER_VALUE_POOLED / (4 if is_tracked else 1)
+        layout = step.output_layout(layout)
+    return saved > cost + _PER_VALUE_PACKED * math.prod(layout.shape)
 
 
 def dense_gains(x: Tensor, weight: Tensor, frozen: bool) -> bool:
-    return ALWAYS
+    """The kernels read fewer weights, and skip zero inputs. Where neither counts, PyTorch's product is the quicker."""
+    if weight.numel() < FEWEST_DENSE_WEIGHTS:
+        return False
+    if len(x) <= _FEW_ROWS:
+        is_trained = torch.is_grad_enabled() and weight.requires_grad
+        return frozen or (is_trained and weight.numel() > 4 * FEWEST_DENSE_WEIGHTS)
+    return len(x) <= _MOST_ROWS_BOUND_BY_MEMORY or int(x.count_nonzero()) < _MOST_NONZERO * x.numel()

@@ -135,7 +135,7 @@ def _class_of(type: str) -> Any:
 
 def _class_name(module: nn.Module) -> str:
     kind = nn.utils.parametrize.type_before_parametrizations(module)
-    is_impostor = kind.__name__ in LAYER_TYPES and kind is not _class_of(kind.__name__)
+    is_impostor = kind.__name__ in LAYER_TYPES and kind != _class_of(kind.__name__)
     return f"Custom{kind.__name__}" if is_impostor else kind.__name__
 
 
