@@ -52,6 +52,9 @@ def measure(python: Path, cell: str, folder: Path, turns: int, without: list[str
             theirs, mine = (statistics.median(times) for times in zip(*pairs, strict=True))
             results[name] = {**peer.facts, "seconds": theirs, "rival": rival, "ratio": theirs / mine}
             our_times[rival].append(mine)
+        if not our_times[OURS[1]]:  # with no 16-bit peer, `fast` takes turns with `exact`
+            gains = [ours[OURS[0]].take_turn() / ours[OURS[1]].take_turn() for _ in range(turns)]
+            our_times[OURS[1]] = [statistics.median(our_times[OURS[0]]) / statistics.median(gains)]
         return {name: {**ours[name].facts, "seconds": statistics.median(our_times[name])} for name in OURS} | results
 
 

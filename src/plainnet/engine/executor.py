@@ -132,7 +132,7 @@ class Executor:
 
     def is_worth(self, steps: Sequence[Step], x: Tensor, owners: Sequence[nn.Module | Tensor]) -> bool:
         # Only the kernels' pool finds the ties that their convolutions' rounding broke.
-        verdict = worth.gains(steps, x) or (isinstance(steps[0], MaxPool) and _was_convolved(x))
+        verdict = worth.gains(steps, x, not self.lends) or (isinstance(steps[0], MaxPool) and _was_convolved(x))
         if tell := watcher.get():
             tell(owners, verdict)
         return verdict

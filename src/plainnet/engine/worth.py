@@ -17,6 +17,7 @@ _PER_CHANNEL_PAIR = 150
 _PER_VALUE_PACKED = 50
 _SHARE_OF_PRODUCTS_SAVED = 0.5
 _SAVED_PER_VALUE_FUSED = 40
+_MOST_CACHED_VALUES = 6e6
 _SAVED_PER_VALUE_POOLED = 250  # only in the usual layout, and a quarter of that with gradients
 _SAVED_PER_VALUE_NORMALISED = 1000
 
@@ -47,7 +48,7 @@ def _is_candidate(layer: nn.Module) -> bool:
     return has_filters or isinstance(layer, nn.MaxPool2d | nn.LocalResponseNorm)
 
 
-def gains(steps: Sequence[Step], x: Tensor) -> bool:
+def gains(steps: Sequence[Step], x: Tensor, unpacks: bool) -> bool:
     """Whether this run of steps saves more than it costs to launch, and to change layout on either side."""
     layout = Layout(x.shape, x.stride())
     is_tracked = torch.is_grad_enabled() and x.requires_grad
@@ -57,7 +58,8 @@ def gains(steps: Sequence[Step], x: Tensor) -> bool:
         values = math.prod(step.convolved_shape(layout.shape) if isinstance(step, Block) else layout.shape)
         if isinstance(step, Block):
             saved += values * math.prod(step.weight.shape[1:]) * _SHARE_OF_PRODUCTS_SAVED
-            saved += values * _SAVED_PER_VALUE_FUSED * (step.norm is not None or step.relu is not None)
+            if step.norm is not None or step.relu is not None:
+                saved += values * _SAVED_PER_VALUE_FUSED * (2 if values > _MOST_CACHED_VALUES else 1)
             cost += _PER_CHANNEL_PAIR * math.prod(step.weight.shape[:2])
         elif not isinstance(step, MaxPool):
             saved += values * _SAVED_PER_VALUE_NORMALISED
@@ -65,7 +67,7 @@ def gains(steps: Sequence[Step], x: Tensor) -> bool:
         if is_pooled and not looks_channels_last(*layout):
             saved += values * _SAVED_PER_VALUE_POOLED / (4 if is_tracked else 1)
         layout = step.output_layout(layout)
-    return saved > cost + _PER_VALUE_PACKED * math.prod(layout.shape)
+    return saved > cost + _PER_VALUE_PACKED * math.prod(layout.shape) * unpacks
 
 
 def dense_gains(x: Tensor, weight: Tensor, frozen: bool) -> bool:

@@ -26,7 +26,8 @@ def _pair(a: Tensor, b: Tensor) -> tuple[kernels.Pair, int]:
 
 
 def _new_maps(workspace: Workspace, images: int, channels: int, height: int, width: int) -> Tensor:
-    return workspace.empty(images, height, width, channels).permute(0, 3, 1, 2)
+    """Not a view, so that autograd adds a second gradient into it and not into new memory."""
+    return workspace.empty(images, height, width, channels).permute(0, 3, 1, 2).data
 
 
 def unit_distance(workspace: Workspace, a: Tensor, b: Tensor, weights: Tensor) -> Outcome:

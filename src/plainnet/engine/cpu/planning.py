@@ -10,11 +10,12 @@ from plainnet.engine.cpu.target import INT16_PRODUCT, LANES, PANEL, ROWS
 from plainnet.engine.cpu.tiles import RUN, SQUARES, Plan
 
 _TILES_PER_BLOCK = 48
+_TASKS_PER_THREAD = 8  # so that a slow core holds no other up
 _MOST_TILES_STREAMED = 66
 _STREAMED_CHANNELS = 32
 # Winograd magnifies the rounding of its sums, and short sums round less.
 _TERMS = 64
-_TERMS_WITH_GRADIENTS = 32
+_TERMS_IN_TRAINING = 32
 _CACHED_FLOATS = 200_000  # a larger panel of filters is worth prefetching
 _ZEROS = unchanged(LANES).centre
 
@@ -47,7 +48,8 @@ def make_plan(problem: Problem) -> Plan:
     summing = purpose == "filter gradient"
     is_deep = inputs >= FEWEST_QUANTISED_TERMS
     fast = precision == "fast" and INT16_PRODUCT is not None
-    roomy = purpose == "inference" and not (fast and is_deep)
+    is_trained = purpose != "inference" and not frozen  # then batch statistics and long sums magnify rounding
+    roomy = not is_trained and not (fast and is_deep)
     index = choose_scheme(images, height, width, taps, padding, pooled, roomy)
     side, points = SCHEMES[index].output.shape
     down = ceil_divide(height, side)
@@ -65,6 +67,7 @@ def make_plan(problem: Problem) -> Plan:
     quantised = fast and is_deep and not streamed and (not summing or tiles >= FEWEST_QUANTISED_TERMS)
 
     parts = 1 if by_filters else min(workers, most_parts)
+    tasks = parts if summing or by_filters else workers * _TASKS_PER_THREAD
     is_cached = points**2 * inputs * outputs <= _CACHED_FLOATS * (1 + quantised)  # then the tiles must leave it room
     largest_block = _TILES_PER_BLOCK // 2 if is_cached and not summing else _TILES_PER_BLOCK * (1 + quantised)
     blocks = 1 if is_one_block else parts * ceil_divide(tiles, parts * largest_block)
@@ -73,7 +76,7 @@ def make_plan(problem: Problem) -> Plan:
     depth = inputs
     patch_row = padded(inputs)
     filter_rows = min(span, inputs)
-    terms = block if summing else _TERMS if purpose == "inference" else _TERMS_WITH_GRADIENTS
+    terms = block if summing else _TERMS_IN_TRAINING if is_trained else _TERMS
     if quantised and not summing:
         depth = pairs_in.py_func(inputs)  # type: ignore[attr-defined]
         runs = ceil_divide(inputs, RUN)
@@ -105,7 +108,7 @@ def make_plan(problem: Problem) -> Plan:
         staging=SQUARES + (points**2 * (RUN + 1) * LANES if quantised and not summing else 0),
         by_filters=by_filters,
         streamed=streamed,
-        blocks_per_task=ceil_divide(ceil_divide(tiles, block), parts),
+        blocks_per_task=ceil_divide(ceil_divide(tiles, block), tasks),
         panels_per_task=1 if by_filters else panels,
         prefetch_operands=by_filters or not is_cached,
         zeros=_ZEROS.data_ptr(),
