@@ -2,7 +2,7 @@
 
     python benchmarks/commands.py path/to/flowers [--sizes 50 500] [--only predict explain]
 
-Run it where torchvision, onnx and onnxruntime are installed, so that both sides have the same PyTorch.
+Run it where torchvision, lpips, onnx and onnxruntime are installed, so that both sides have one PyTorch.
 """
 
 import os
@@ -11,14 +11,17 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
 from cases import Inputs, inputs, print_headings, print_row
+from PIL import Image, ImageOps
 from whole_process import seconds_and_megabytes
 
 EPOCHS = 3
+PAIR_SIDE = 128
 TURNS = 3
 LONGEST_REPEATED = 15  # seconds
 PLAINNET = (sys.executable, "-m", "plainnet")
@@ -52,9 +55,23 @@ def cases(given: Inputs) -> Iterator[tuple[str, list[object], list[object]]]:
         if given.wants("resume"):
             seconds_and_megabytes(*PLAINNET, "train", path, *flags, "--out", run := given.scratch / "run")
             yield f"resume, {size}, from the start", ["resume", Stopped(run)], ["train", path, "OUT", EPOCHS]
+    for size, path in given.folders.items() if given.wants("distance") else ():
+        pair = write_pairs(path, given.scratch / f"pairs-{size}")
+        layers = Path(find_spec("lpips").origin).parent / "weights" / "v0.1" / "vgg.pth"
+        yield f"distance, {size} pairs", ["distance", *pair, "--metric-weights", layers], ["distance", *pair, layers]
     yield "explain", ["explain", "vgg16", given.photo, "--out", "OUT.png"], ["explain", given.photo, "OUT.png"]
     yield "export", ["export", "vgg16", "OUT.onnx"], ["export", "OUT.onnx"]
     yield "summary", ["summary", "vgg16"], ["summary"]
+
+
+def write_pairs(photos: Path, out: Path) -> list[Path]:
+    """Two folders of the same names: small copies of the photos, and those as rough JPEGs."""
+    folders = [out / "originals", out / "restored"]
+    for folder, quality in zip(folders, (95, 15), strict=True):
+        folder.mkdir(parents=True)
+        for photo in photos.glob("*/*.jpg"):
+            ImageOps.fit(Image.open(photo), (PAIR_SIDE, PAIR_SIDE)).save(folder / photo.name, quality=quality)
+    return folders
 
 
 def measure(command: list[object], is_cold: bool = False) -> tuple[float, float]:

@@ -4,6 +4,7 @@ import copy
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -69,6 +70,18 @@ def perceptual_loss(net: torch.nn.Module, images: torch.Tensor, targets: torch.T
         x, y = map(net.features[start:end].requires_grad_(False), (x, y))
         total += F.mse_loss(x, y)
     return total
+
+
+@torch.inference_mode()
+def distance(net: torch.nn.Module, ours: str, theirs: str, linear_layers: str) -> float:
+    """Pair by pair, as the authors' own script goes."""
+    import lpips
+
+    with patch.object(torchvision.models, "vgg16", lambda **_: net):
+        metric = lpips.LPIPS(net="vgg", pretrained=False)
+    metric.load_state_dict(torch.load(linear_layers, "cpu", weights_only=False), strict=False)
+    pairs = [(file, Path(theirs, file.name)) for file in Path(ours).iterdir()]
+    return np.mean([metric(*(lpips.im2tensor(np.array(Image.open(file))) for file in pair)).item() for pair in pairs])
 
 
 def export(net: torch.nn.Module, out: str) -> None:

@@ -130,6 +130,8 @@ class _TrackedBlock(torch.autograd.Function):
 
         if statistics.from_batch:
             sums = pointwise.sum_gradients(z, dy, epilogue, workspace)
+        elif block.norm is None and block.relu is None and not block.pool and not any(needs_vectors):
+            dz = dy
         else:
             dz, sums = pointwise.epilogue_backward(z, dy, epilogue, None, workspace)
         vectors = [None] * 3

@@ -34,8 +34,10 @@ def pool(x: Tensor, dy: Tensor | None, step: MaxPool, resources: Resources) -> T
     images, height, width, channels = x.shape
     y = workspace.empty(images, step.side_after(height), step.side_after(width), channels) if dy is None else dy
     dx = x if dy is None else workspace.empty(*x.shape)
-    job = kernels.PoolJob(maps(x), maps(y), maps(dx), dy is not None, step.side, step.stride, step.padding, quantised)
-    threads.run(kernels.pool_image, job, images * (y.shape[1] if dy is None else 1), workspace, 2 * channels)
+    rows = y.shape[1] if dy is not None and step.side > step.stride else 1
+    window = step.side, step.stride, step.padding
+    job = kernels.PoolJob(maps(x), maps(y), maps(dx), dy is not None, *window, quantised, rows)
+    threads.run(kernels.pool_image, job, images * y.shape[1] // rows, workspace, 2 * channels)
     return y if dy is None else dx
 
 

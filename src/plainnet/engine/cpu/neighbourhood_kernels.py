@@ -84,6 +84,8 @@ class PoolJob(NamedTuple):
     padding: int
     quantised: int
     """Whether x carries the rounding of int16."""
+    rows_per_task: int
+    """Of y: one, or all of an image's where windows overlap and would add to the same gradients."""
 
 
 @helper
@@ -128,16 +130,18 @@ def take_largest(
 
 @kernel(PoolJob)
 def pool_image(jobs: Any, task: int, scratch: Floats) -> None:
-    """One row of the output, or in the backward pass a whole image, since windows overlap."""
     job = jobs[0]
     x = job.x
     y = job.y
     zero = splat(0)
     places = scratch + job.x.channels
-    image, first = (task, 0) if job.backward else divmod(task, y.height)
+    image, first = divmod(task * job.rows_per_task, y.height)
+    stop = first + job.rows_per_task
     if job.backward:
-        clear(pixel(job.dx, image, 0, 0), x.height * x.width * x.channels)
-    for row in range(first, y.height if job.backward else first + 1):
+        top = covered(job, first, x.height).start
+        bottom = x.height if stop == y.height else covered(job, stop, x.height).start
+        clear(pixel(job.dx, image, top, 0), (bottom - top) * x.width * x.channels)
+    for row in range(first, stop):
         for column in range(y.width):
             rows = covered(job, row, x.height)
             columns = covered(job, column, x.width)

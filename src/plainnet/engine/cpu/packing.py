@@ -19,7 +19,8 @@ from plainnet.engine.patterns import is_plain
 from plainnet.engine.steps import Block
 from plainnet.engine.strides import Layout, contiguous
 
-_STRIP = 256  # pixels that one task transposes
+_STRIP = 1024  # pixels that one task transposes
+_BAND = 32  # and channels
 _ROWS_PER_TASK = 16
 
 
@@ -37,9 +38,10 @@ class TransposeJob(NamedTuple):
 def transpose_strip(jobs: Any, task: int, scratch: Floats) -> None:
     planes, maps, channels, pixels, to_planes = jobs[0]
     strips = max(1, pixels // _STRIP)
-    image, strip = divmod(task, strips)
+    line, band = divmod(task, -(-channels // _BAND))
+    image, strip = divmod(line, strips)
     end = pixels if strip == strips - 1 else (strip + 1) * _STRIP
-    for channel in range(0, channels, LANES):
+    for channel in range(band * _BAND, min((band + 1) * _BAND, channels), LANES):
         for start in range(strip * _STRIP, end, LANES):
             first = min(start, end - LANES)  # the last square overlaps the one before
             in_planes = planes + ((image * channels + channel) * pixels + first)
@@ -109,7 +111,8 @@ def _copy(x: Tensor, maps: Tensor, to_maps: bool, workspace: Workspace) -> None:
     images, channels, height, width = x.shape
     if x.is_contiguous() and channels % LANES == 0 and height * width >= LANES:
         job = TransposeJob(x, maps, channels, height * width, not to_maps)
-        threads.run(transpose_strip, job, images * max(1, height * width // _STRIP), workspace)
+        tasks = images * max(1, height * width // _STRIP) * ceil_divide(channels, _BAND)
+        threads.run(transpose_strip, job, tasks, workspace)
     elif to_maps and channels < LANES:
         _fold(x, 1, 0, maps, workspace)
     elif to_maps:

@@ -70,7 +70,7 @@ _WORTHWHILE = 0.85
 def choose_scheme(images: int, height: int, width: int, taps: int, padding: int, pooled: bool, roomy: bool) -> int:
     """The index in SCHEMES for an output of this size.
 
-    `pooled` tiles need an even side. `roomy` says that there is precision to spare: float32, and no weights in training.
+    `pooled` tiles need an even side. `roomy` says that there is precision to spare: float32, and not in training.
     """
     if taps == 5:
         return FIVE_TAPS
