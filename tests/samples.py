@@ -136,11 +136,12 @@ def write_keras(path, net, layout="{0}/{0}/{1}:0"):
     names = {f"block{name[4]}_conv{name[6]}": conv for name, conv in net.layers(torch.nn.Conv2d).items()}
     names |= dict(zip(("fc1", "fc2", "predictions"), net.layers(torch.nn.Linear).values(), strict=True))
     with h5py.File(path, "w") as file:
-        for name, layer in names.items():
+        for index, (name, layer) in enumerate(names.items()):
             weight = layer.weight.detach().flip(1) if name == "block1_conv1" else layer.weight.detach()
             weight = weight.unflatten(1, (-1, 7, 7)).permute(0, 2, 3, 1).flatten(1) if name == "fc1" else weight
-            file[layout.format(name, "kernel")] = weight.permute(2, 3, 1, 0) if weight.ndim == 4 else weight.T
-            file[layout.format(name, "bias")] = layer.bias.detach()
+            file[layout.format(name, "kernel", index)] = weight.permute(2, 3, 1, 0) if weight.ndim == 4 else weight.T
+            bias = file.create_dataset(layout.format(name, "bias", index), data=layer.bias.detach())
+            bias.parent.attrs.update({} if name in bias.name else {"name": name})
     return path
 
 

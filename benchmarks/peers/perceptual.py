@@ -1,4 +1,7 @@
-"""LPIPS and DISTS with their gradients, and a step of style transfer: by plainnet, and as their authors have them."""
+"""LPIPS and DISTS with their gradients, and a step of style transfer: by plainnet, and as their authors have them.
+
+Run by itself, it prints the loss that style transfer reaches on each side.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +11,7 @@ import DISTS_pytorch
 import lpips
 import torch
 import torchvision
-from cells import Cell
+from cells import CELLS, Cell
 from torch.nn import functional as F
 
 import plainnet
@@ -87,14 +90,19 @@ def _gatys(features: torch.nn.Sequential, target: torch.Tensor) -> Loss:
     return loss
 
 
-def make_step(name: str, precision: str, cell: Cell) -> Callable[[], float]:
+def make_loss(name: str, precision: str, cell: Cell) -> tuple[Loss, torch.Tensor]:
+    """With an image to call it on."""
     seeded = torch.Generator().manual_seed(0)
     coarse = torch.rand(2 * cell.batch, 3, 16, 16, generator=seeded)
     images = F.interpolate(coarse, cell.size, mode="bilinear")
     images = 0.9 * images + 0.1 * torch.rand(images.shape, generator=seeded)
     x, target = images.contiguous(memory_format=torch.channels_last).chunk(2)
     loss = ours(cell, precision, target) if name == "plainnet" else theirs(cell, target)
-    loss = torch.compile(loss) if name == "PyTorch compiled" else loss
+    return torch.compile(loss) if name == "PyTorch compiled" else loss, x
+
+
+def make_step(name: str, precision: str, cell: Cell) -> Callable[[], float]:
+    loss, x = make_loss(name, precision, cell)
     Path("/proc/self/clear_refs").write_text("5")  # the peak of memory is not to be that of loading
     x.requires_grad_()
 
@@ -106,3 +114,19 @@ def make_step(name: str, precision: str, cell: Cell) -> Callable[[], float]:
         return value.item()
 
     return step
+
+
+def descend(name: str, precision: str, steps: int = 25) -> None:
+    loss, x = make_loss(name, precision, CELLS["style"])
+    x = x.contiguous().requires_grad_()
+    optimiser = torch.optim.Adam([x], 0.02)
+    for _ in range(steps):
+        optimiser.zero_grad()
+        (value := loss(x)).backward()
+        optimiser.step()
+    print(f"{name} {precision}: a loss of {value.item():.5g} at step {steps}")
+
+
+if __name__ == "__main__":
+    for contestant in (("PyTorch", "float32"), ("plainnet", "exact"), ("plainnet", "fast")):
+        descend(*contestant)

@@ -62,6 +62,18 @@ def test_every_way_of_calling_reaches_the_kernels(way, frozen, runs):
     assert relative_error(*(torch.autograd.grad(y.sum(), x)[0] for y in (found, expected))) < 1e-5
 
 
+def test_a_method_that_the_module_wraps_for_itself_as_torchmetrics_does(runs):
+    net = Metric()
+    update = net.update
+    seen = []
+    net.update = lambda x: seen.append(update(x))
+    x = torch.rand(2, 3, 15, 15)
+    net.update(x)
+    assert not runs
+    plainnet.accelerate(net).update(x)
+    assert len(runs) == 3 and relative_error(*seen) < 1e-5
+
+
 def test_a_layer_of_a_stand_in_is_still_the_originals():
     net = Metric()
     layer = plainnet.accelerate(net).features[0]

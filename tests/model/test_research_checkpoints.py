@@ -141,7 +141,9 @@ def test_the_authors_convention_of_blue_first_in_bytes():
     assert relative_error(model.net(model.inputs(pixels)), net(theirs)) < 1e-4
 
 
-@pytest.mark.parametrize("layout", ["{0}/{0}/{1}:0", "model_weights/{0}/{0}/{1}", "{0}/{0}_{1}_1:0"])
+@pytest.mark.parametrize(
+    "layout", ["{0}/{0}/{1}:0", "model_weights/{0}/{0}/{1}", "{0}/{0}_{1}_1:0", "layers/conv2d_{2}/vars/{1}"]
+)
 def test_keras_files(layout):
     pytest.importorskip("h5py")
     net = plainnet.build("vgg16", 3, width=0.125, dense=(8, 8))

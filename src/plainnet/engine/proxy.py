@@ -7,7 +7,9 @@ is edited later. A child reached through a proxy is a proxy too, if the kernels 
 import logging
 import operator
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
-from functools import cache
+from functools import cache, partial, update_wrapper
+from inspect import isfunction, ismethod
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -29,6 +31,12 @@ class _Children(MutableMapping[str, Any]):
         self.executor = executor
         self.idle: dict[Hashable, int] = {}
         """Inputs for which the engine did nothing, and for how many more calls it will not look again."""
+        self.wrapped = tuple(
+            name
+            for name, value in vars(original).items()
+            if isfunction(value) and name != "forward" and isfunction(getattr(type(original), name, None))
+        )
+        """Methods that the original has replaced with wrappers of its own, as torchmetrics does with `update`."""
         self._stand_ins: dict[str, tuple[Any, Any]] = {}
 
     def __getitem__(self, name: str) -> Any:
@@ -71,7 +79,7 @@ class Proxy:
 
     def _has_followed_class(self) -> bool:
         """Take on the original's class. False if that has not changed."""
-        latest = _proxy_class(self.__class__)
+        latest = _proxy_class(self.__class__, self._proxy_children.wrapped)
         if is_stale := type(self) is not latest:
             vars(object)["__class__"].__set__(self, latest)
         return is_stale
@@ -160,15 +168,33 @@ def _flatten(children: _Children) -> Iterator[tuple[_Children, str]]:
             yield children, name
 
 
+def _wrapped_method(name: str, proxy: Any) -> Any:
+    """The wrapper's closure holds the original's method, which would pass the engine by. A copy holds the proxy's."""
+    original = proxy._proxy_children.original
+    if not isfunction(wrapper := getattr(original, name)):
+        return wrapper
+
+    def rebound(cell: CellType) -> CellType:
+        held: Any = None if cell == CellType() else cell.cell_contents  # reading an empty one is an error
+        is_own = ismethod(held) and held.__self__ is original
+        return CellType(MethodType(held.__func__, proxy)) if is_own else cell
+
+    closure = tuple(map(rebound, wrapper.__closure__ or ()))
+    copy = FunctionType(wrapper.__code__, wrapper.__globals__, None, wrapper.__defaults__, closure)
+    copy.__kwdefaults__ = wrapper.__kwdefaults__
+    return update_wrapper(copy, wrapper)
+
+
 @cache
-def _proxy_class(original_class: type) -> type:
+def _proxy_class(original_class: type, wrapped: tuple[str, ...]) -> type:
     bases: tuple[type, ...] = (Proxy, original_class)
     if issubclass(original_class, nn.Sequential):  # last, so that a subclass reaches it through super().forward
         bases = (Proxy, _FusingSequential) if original_class is nn.Sequential else (*bases, _FusingSequential)
     # So that `type(layer) == nn.Conv2d`, and tables of types, work on a proxy.
     equality = {"__eq__": lambda _, other: original_class == other, "__hash__": lambda _: hash(original_class)}
     metaclass = type("EqualToTheOriginal", (type(original_class),), equality)
-    members = {"__slots__": ("_proxy_children",), "original_class": original_class}
+    members: dict[str, Any] = {"__slots__": ("_proxy_children",), "original_class": original_class}
+    members |= {name: property(partial(_wrapped_method, name)) for name in wrapped}
     return metaclass(original_class.__name__, bases, members)
 
 
@@ -179,9 +205,10 @@ def make_proxy(original: nn.Module, executor: Executor) -> nn.Module:
         _step_aside(problem)
         return original
     original_class: type = type(original)
-    proxy: nn.Module = object.__new__(_proxy_class(original_class))
+    children = _Children(original, executor)
+    proxy: nn.Module = object.__new__(_proxy_class(original_class, children.wrapped))
     object.__setattr__(proxy, "__dict__", original.__dict__)
-    object.__setattr__(proxy, "_proxy_children", _Children(original, executor))
+    object.__setattr__(proxy, "_proxy_children", children)
     return proxy
 
 

@@ -58,7 +58,7 @@ def _read_layers(path: Path) -> tuple[dict[str, dict[str, Tensor]], bool]:
     found: dict[str, Any] = {}
     with path.open("rb") as opened, h5py.File(opened, "r") as file:
         file.visititems(lambda name, item: found.update({name: item}) if isinstance(item, h5py.Dataset) else None)
-        found = {name: item for name, item in found.items() if not name.startswith("optimizer_weights")}
+        found = {name: item for name, item in found.items() if not name.startswith("optimizer")}
         if file.attrs.get("backend") in ("theano", b"theano"):
             raise PlainnetError(f"{path} is in Theano's order. Give the file for TensorFlow's.")
         # Such data sets would be read from other files, or by a plug-in.
@@ -69,7 +69,7 @@ def _read_layers(path: Path) -> tuple[dict[str, dict[str, Tensor]], bool]:
             raise PlainnetError(f"{path} does not hold its weights plainly, as Keras writes them.")
         layers: dict[str, dict[str, Tensor]] = {}
         for name, item in found.items():
-            if layer := _LAYER.search(name):
+            if layer := _LAYER.search(f"{name}/{item.parent.attrs.get('name')}/"):  # Keras 3 numbers its groups
                 part = "bias" if item.ndim == 1 else "weight"
                 layers.setdefault(layer[1], {})[part] = torch.from_numpy(np.asarray(item, np.float32))
         return layers, len(found) > sum(map(len, layers.values()))
