@@ -45,8 +45,8 @@ class Comparison(nn.Module):
 
     taps: Any
     minimum_size: int
-    gain: Tensor
-    offset: Tensor
+    mean: Tensor
+    std: Tensor
 
     def __init__(self, value_range: tuple[float, float], precision: str) -> None:
         super().__init__()
@@ -58,15 +58,14 @@ class Comparison(nn.Module):
         self._identity = type(self).__name__, os.urandom(8)  # which a copy keeps
 
     def normalise_as(self, mean: Sequence[float], std: Sequence[float], device: torch.device) -> None:
-        black, white = self.value_range
-        centre, spread = torch.tensor([mean, std], device=device).view(2, 3, 1, 1)
-        self.register_buffer("gain", 1 / (spread * (white - black)), persistent=False)
-        self.register_buffer("offset", -black * self.gain - centre / spread, persistent=False)
+        for name, figures in {"mean": mean, "std": std}.items():
+            self.register_buffer(name, torch.tensor(figures, device=device).view(3, 1, 1))
 
     def normalised(self, images: Tensor) -> Tensor:
-        return torch.addcmul(self.offset, images.to(self.gain.dtype), self.gain).contiguous(
-            memory_format=torch.channels_last
-        )
+        black, white = self.value_range
+        gain = 1 / (self.std * (white - black))
+        normalised = torch.addcmul(-black * gain - self.mean / self.std, images.to(gain.dtype), gain)
+        return normalised.contiguous(memory_format=torch.channels_last)
 
     @property
     def workspace(self) -> Workspace:
@@ -119,9 +118,9 @@ class Comparison(nn.Module):
                 raise PlainnetError(f"{owner} takes tensors shaped (N, 3 or 1, height, width), not {shape}.")
             if min(batch.shape[2:]) < self.minimum_size:
                 raise PlainnetError(f"These layers need images of at least {self.minimum_size} pixels a side.")
-            if batch.device != self.gain.device:
+            if batch.device != self.mean.device:
                 raise PlainnetError(
-                    f"{owner} is on {self.gain.device}, and the images on {batch.device}. Use .to(device)."
+                    f"{owner} is on {self.mean.device}, and the images on {batch.device}. Use .to(device)."
                 )
         black, white = self.value_range
         ends = [end.float() for batch in batches for end in batch.detach().aminmax()]

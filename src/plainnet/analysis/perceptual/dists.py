@@ -50,7 +50,7 @@ class DISTS(Comparison):
     def describe(self, images: Tensor) -> dict[str, Tensor]:
         """The pixels themselves, and VGG16's stages with its max pools replaced by ones that do not alias."""
         black, white = self.value_range
-        maps = {"pixels": (images.to(self.gain.dtype).expand(-1, 3, -1, -1) - black) / (white - black)}
+        maps = {"pixels": (images.to(self.mean.dtype).expand(-1, 3, -1, -1) - black) / (white - black)}
         x = self.normalised(images)
         for name, stage in zip(CHANNELS["vgg"], self.taps, strict=True):
             maps[name] = x = stage(l2_pool(x, self.workspace) if len(maps) > 1 else x)

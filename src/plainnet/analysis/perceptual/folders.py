@@ -115,7 +115,7 @@ def _scored(
     with progress("Scoring", len(pairs)) as advance:
         for shape, alike in groupby(readable(), lambda each: each[1].shape):
             for batch in batched(alike, max(1, _PIXELS_IN_A_BATCH // (shape[1] * shape[2])), strict=False):
-                pixels = send(np.stack([both for _, both in batch], 1), module.gain.device).permute(0, 1, 4, 2, 3)
+                pixels = send(np.stack([both for _, both in batch], 1), module.mean.device).permute(0, 1, 4, 2, 3)
                 with computing(runtime), torch.no_grad():
                     values = module(*pixels).tolist()
                 for ((one, other), _), value in zip(batch, values, strict=True):
