@@ -47,18 +47,11 @@ def cases(given: Inputs) -> Iterator[tuple[str, Call, Call]]:
         lambda: plainnet.explain(model, given.photo).save(picture),
         partial(usual.explain, net, given.photo, picture),
     )
-    for count in (1, 10):
-        losses = plainnet.PerceptualLoss(model), partial(usual.perceptual_loss, net)
-        yield f"PerceptualLoss and its gradient, batch {count}", *(partial(gradient, loss, count) for loss in losses)
     yield "export", partial(plainnet.export, model, graph), partial(usual.export, net, graph)
 
 
 def pillows_pixels(photo: object) -> np.ndarray:
     return np.array(ImageOps.exif_transpose(Image.open(photo)).convert("RGB"))
-
-
-def gradient(loss: Callable[..., torch.Tensor], count: int) -> None:
-    loss(torch.rand(count, 3, 224, 224, requires_grad=True), torch.rand(count, 3, 224, 224)).backward()
 
 
 def seconds(call: Call) -> float:

@@ -79,9 +79,7 @@ def main() -> None:
         found = [coverage(task, *setting, trials) for setting in settings]
         for name in names:
             shares = [each[name] for each in found]
-            print(
-                f"{task}, {name}: {np.mean(shares):.1%} on average, and at least {min(shares):.1%}", np.round(shares, 2)
-            )
+            print(f"{task}, {name}: {np.mean(shares):.1%} on average, and at least {min(shares):.1%}")
 
 
 if __name__ == "__main__":

@@ -12,9 +12,10 @@ To hold both sides to AVX2, set:
 import argparse
 import itertools
 import statistics
-import time
+from functools import partial
 
 import torch
+from turns import speed, step
 
 import plainnet
 from plainnet.nets.architectures import ARCHITECTURES
@@ -24,24 +25,10 @@ from plainnet.nets.summary import summarise
 MOST_BYTES = 8e9
 
 
-def seconds(net: torch.nn.Module, images: torch.Tensor, training: bool) -> float:
-    started = time.perf_counter()
-    with torch.set_grad_enabled(training):
-        output = net(images)
-    if training:
-        output.sum().backward()
-        net.zero_grad()
-    return time.perf_counter() - started
-
-
 def ratios(net: torch.nn.Module, images: torch.Tensor, training: bool) -> list[float]:
-    """The stock module's time over that of `exact` and of `fast`. They take turns, and each one's best counts."""
-    nets = [net.train(training), plainnet.accelerate(net), plainnet.accelerate(net, "fast")]
-    turns = [[seconds(each, images, training) for each in nets]]
-    while len(turns) < 2 or (len(turns) < 12 and sum(map(sum, turns)) < 0.2):
-        turns.append([seconds(each, images, training) for each in nets])
-    stock, *ours = map(min, zip(*turns, strict=True))
-    return [stock / own for own in ours]
+    """The stock module's time over that of `exact` and of `fast`."""
+    stock = partial(step, net.train(training), images)
+    return [speed(stock, partial(step, plainnet.accelerate(net, each), images)) for each in ("exact", "fast")]
 
 
 def main() -> None:

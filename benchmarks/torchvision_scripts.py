@@ -63,15 +63,6 @@ def explain(net: torch.nn.Module, photo: str, out: str) -> None:
     Image.fromarray(colormaps["inferno"](heat / heat.max(), bytes=True)).resize((224, 224)).save(out)
 
 
-def perceptual_loss(net: torch.nn.Module, images: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    total = 0
-    (x, y) = map(transforms.Normalize(PREPARE.mean, PREPARE.std), (images, targets))
-    for start, end in ((0, 4), (4, 9), (9, 16), (16, 23)):
-        x, y = map(net.features[start:end].requires_grad_(False), (x, y))
-        total += F.mse_loss(x, y)
-    return total
-
-
 @torch.inference_mode()
 def distance(net: torch.nn.Module, ours: str, theirs: str, linear_layers: str) -> float:
     """Pair by pair, as the authors' own script goes."""

@@ -19,7 +19,7 @@ _SHARE_OF_PRODUCTS_SAVED = 0.5
 _SAVED_PER_VALUE_FUSED = 40
 _MOST_CACHED_VALUES = 6e6
 _SAVED_PER_VALUE_POOLED = 250  # only in the usual layout, and a quarter of that with gradients
-_SAVED_PER_VALUE_NORMALISED = 1000
+_SAVED_PER_VALUE_NORMALISED = 2000
 
 FEWEST_DENSE_WEIGHTS = 4_000_000  # PyTorch does smaller products from the cache, with less overhead
 _FEW_ROWS = 3
