@@ -12,9 +12,10 @@ torchvision = pytest.importorskip("torchvision", reason="torchvision is not inst
 @torch.no_grad()
 def test_torchvisions_weights_give_its_logits(name):
     theirs = torchvision.models.get_model(name).eval()
-    net = plainnet.build(name).eval()
+    with torch.device("meta"):
+        net = plainnet.build(name).eval()
     x = torch.randn(1, 3, 224, 160)
-    net.load_state_dict(theirs.state_dict(), strict=True)
+    net.load_state_dict(theirs.state_dict(), strict=True, assign=True)
     torch.save(theirs.state_dict(), "theirs.pth")
     model = plainnet.load("theirs.pth")
     assert model.architecture == name

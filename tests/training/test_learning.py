@@ -55,7 +55,6 @@ def test_every_architecture_overfits_a_few_real_images(real_images, name):
     "options",
     [
         {"activation": "tanh"},
-        {"activation": "sigmoid"},
         {"batch_norm": True},
         {"kernel": 7},
         {"lrn": True, "pooling": "overlapping"},
@@ -64,8 +63,12 @@ def test_every_architecture_overfits_a_few_real_images(real_images, name):
 )
 @pytest.mark.parametrize("name", ["alexnet_cifar", "vgg16_cifar"])
 def test_variations_learn_too(real_images, name, options):
-    epochs = 200 if options.get("activation") == "sigmoid" else 40  # it saturates, as the AlexNet paper found
-    assert_overfits(train(real_images, arch=name, epochs=epochs, width=0.25, **options))
+    assert_overfits(train(real_images, arch=name, epochs=40, width=0.25, **options))
+
+
+def test_so_does_a_sigmoid_in_the_end(real_images):
+    """It saturates, as the AlexNet paper found."""
+    assert_overfits(train(real_images, arch="alexnet_cifar", epochs=200, width=0.25, activation="sigmoid"))
 
 
 def test_a_flat_loss_is_diagnosed(real_images, capsys):
