@@ -11,6 +11,7 @@ from plainnet.engine.executor import watcher
 from plainnet.engine.patterns import (
     does_nothing,
     has_hooks,
+    is_layer,
     is_plain,
     pytorch_is_watching,
     why_no_kernel,
@@ -50,12 +51,8 @@ def coverage(quick: nn.Module, example: Any) -> dict[str, str]:
             for buffer, values in saved:
                 buffer.copy_(values)
 
-    layers = {path: original_of(layer) for path, layer in quick.named_modules() if "parametrizations" not in path}
-    return {
-        path: _reason(layer, verdicts, tensors[0])
-        for path, layer in layers.items()
-        if not layer._modules.keys() - {"parametrizations"}
-    }
+    layers = {path: original_of(layer) for path, layer in quick.named_modules() if is_layer(path, layer)}
+    return {path: _reason(layer, verdicts, tensors[0]) for path, layer in layers.items()}
 
 
 def _reason(layer: nn.Module, verdicts: dict[int, bool], x: Tensor) -> str:

@@ -51,6 +51,11 @@ def acts_as(module: nn.Module, stock: type[nn.Module]) -> bool:
     )
 
 
+def is_layer(path: str, module: nn.Module) -> bool:
+    """Whether it has no children, but for the parametrisations of its weights, and is not one of those."""
+    return "parametrizations" not in path and not module._modules.keys() - {"parametrizations"}
+
+
 def does_nothing(module: nn.Module) -> bool:
     return acts_as(module, nn.Identity) or (
         not module.training and (acts_as(module, nn.Dropout) or acts_as(module, nn.Dropout2d))

@@ -23,7 +23,7 @@ from plainnet.nets.options import vary
 from plainnet.terminal import abridged, say
 
 ClassNames = Sequence[str | int] | str | os.PathLike[str]
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _GREY_IMAGENET = (0.449,) * 3, (0.226,) * 3
 _CAFFE = (123.68 / 255, 116.779 / 255, 103.939 / 255), (1 / 255,) * 3
 _CIFAR_MEAN = (0.4914, 0.4822, 0.4465)
@@ -81,7 +81,7 @@ def _usual_figures(file: Recognised, is_small: bool, outputs: int) -> tuple[tupl
     if input_channels(file.layers) == 1:
         return _GREY_IMAGENET
     if not is_small or file.dense_keys[:1] == ["classifier.1"]:  # which is chengyangfu's, who keeps ImageNet's figures
-        return _IMAGENET
+        return IMAGENET
     if outputs == 100:
         return _CIFAR100
     is_huyvnphans = file.options.dense == (4096, 4096)

@@ -1,4 +1,4 @@
-"""Read a VGG's weights from Keras's .h5, as a state dict that takes blue, green and red."""
+"""Read a VGG's weights from Keras's .h5, as a state dict under the paper's names that takes blue, green and red."""
 
 import re
 from importlib.util import find_spec
@@ -14,7 +14,7 @@ from plainnet.model.pytorch_files import Contents
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _LAYER = re.compile(r"(?:^|/)(block([1-5])_conv([1-4])|fc1|fc2|predictions)/")
-_HEAD = {"fc1": "classifier.0", "fc2": "classifier.3", "predictions": "classifier.6"}
+_HEAD = {"fc1": "fc6", "fc2": "fc7", "predictions": "fc8"}
 _LAST_SIDE = 7
 
 
@@ -36,10 +36,10 @@ def read_keras_file(path: Path) -> Contents:
     if any(layers[name]["weight"].shape[:2] != (3, 3) or layers[name]["weight"].ndim != 4 for name in convs):
         raise PlainnetError(f"{path} is in Theano's order. Give the file for TensorFlow's.")
     tensors = {}
-    for place, name in enumerate(convs):  # each has a ReLU after it, and each block a pool
-        index = 2 * place + int(name[5]) - 1
-        tensors[f"features.{index}.weight"] = layers[name]["weight"].permute(3, 2, 0, 1).contiguous()
-        tensors[f"features.{index}.bias"] = layers[name]["bias"]
+    for name in convs:
+        key = name.replace("_conv", "_").replace("block", "conv")
+        tensors[f"{key}.weight"] = layers[name]["weight"].permute(3, 2, 0, 1).contiguous()
+        tensors[f"{key}.bias"] = layers[name]["bias"]
     last_map = _LAST_SIDE, _LAST_SIDE, len(layers[convs[-1]]["bias"])
     has_head = all(name in layers and layers[name]["weight"].ndim == 2 for name in _HEAD)
     if has_head and not has_others and len(layers["fc1"]["weight"]) == np.prod(last_map):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from plainnet.engine.patterns import is_layer
 from plainnet.engine.proxy import original_of
 from plainnet.errors import PlainnetError
 from plainnet.model.checkpoints import Recognised, recognise
@@ -49,7 +50,7 @@ def _by_its_state(module: nn.Module, arch: str | None) -> Iterator[Recognised]:
 
 
 def _by_its_layers(module: nn.Module, arch: str | None) -> Iterator[Recognised]:
-    leaves = [each for name, each in module.named_modules(remove_duplicate=False) if _is_layer(name, each)]
+    leaves = [each for name, each in module.named_modules(remove_duplicate=False) if is_layer(name, each)]
     rows = _named([each for each in leaves if type_and_arguments(each)[0] not in _PASSED_OVER])
     if not (convs := sum(layer.kind == "conv" for _, layer in rows)):
         raise PlainnetError("it has no convolution")
@@ -58,10 +59,6 @@ def _by_its_layers(module: nn.Module, arch: str | None) -> Iterator[Recognised]:
         yield _of_rows(rows, arch or family, Options())
     except PlainnetError:  # its head may be for small images
         yield _of_rows(rows, arch or f"{family}_cifar", Options())
-
-
-def _is_layer(name: str, module: nn.Module) -> bool:
-    return "parametrizations" not in name and not module._modules.keys() - {"parametrizations"}
 
 
 def _named(modules: list[nn.Module]) -> Rows:

@@ -24,7 +24,6 @@ from plainnet.nets.architectures import find_architecture
 from plainnet.nets.layers import unroll, up_to
 from plainnet.options import PRECISIONS
 
-IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _SLIGHT_OVERSHOOT = 0.25
 _WILD_OVERSHOOT = 16.0
 
@@ -148,7 +147,7 @@ def imagenet_backbone(given: AnyModel | None, name: str, deepest: str, owner: st
     model = load_public(name) if given is None else as_model(given, quiet=True)
     if up_to(model.net.describe(), deepest) != up_to(unroll(find_architecture(name), 1), deepest):
         raise PlainnetError(f"The backbone of {owner} must have the convolutions of {name}.")
-    if (model.preprocessing.mean, model.preprocessing.std) != IMAGENET and max(model.preprocessing.std) < 0.01:
+    if max(model.preprocessing.std) < 0.01:
         raise PlainnetError(f"{owner} was fitted to torchvision's {name}, and this backbone is Caffe's or Keras's.")
     return model
 

@@ -5,12 +5,13 @@ import os
 import torch
 from torch import Tensor, nn
 
-from plainnet.analysis.perceptual.base import IMAGENET, Comparison, Target, authors_weights, imagenet_backbone
+from plainnet.analysis.perceptual.base import Comparison, Target, authors_weights, imagenet_backbone
 from plainnet.analysis.perceptual.lpips import CHANNELS
 from plainnet.arguments import type_checked
 from plainnet.data.known import DISTS_WEIGHTS
 from plainnet.engine import accelerate_lending
 from plainnet.engine.perceptual import l2_pool, paired_moments
+from plainnet.model.assumptions import IMAGENET
 from plainnet.model.loading import AnyModel
 from plainnet.nets.taps import Taps
 

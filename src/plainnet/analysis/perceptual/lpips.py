@@ -5,12 +5,13 @@ import os
 import torch
 from torch import Tensor
 
-from plainnet.analysis.perceptual.base import IMAGENET, Comparison, Target, authors_weights, imagenet_backbone
+from plainnet.analysis.perceptual.base import Comparison, Target, authors_weights, imagenet_backbone
 from plainnet.arguments import type_checked
 from plainnet.data.known import LPIPS_WEIGHTS
 from plainnet.engine import accelerate_lending
 from plainnet.engine.perceptual import unit_distance
 from plainnet.errors import check_choice
+from plainnet.model.assumptions import IMAGENET
 from plainnet.model.loading import AnyModel
 from plainnet.nets.layers import minimum_size, up_to
 from plainnet.nets.taps import Taps
