@@ -38,11 +38,10 @@ def main(name: str, photos: str, folder: Path) -> None:
     axes = {"input_names": ["x"], "output_names": ["y"], "dynamic_axes": {"x": {0: "batch"}, "y": {0: "batch"}}}
     plain = torch.nn.Sequential(net.features, torch.nn.Flatten(), net.classifier).eval()  # avgpool does nothing at 224
     torch.onnx.export(plain, (images[:1],), folder / "net.onnx", dynamo=False, **axes)
-    torch.jit.trace(plain, images[:1]).save(folder / "net.pt")
     import _tools  # MNN's converter, without the wrapper that reports each use to its makers
     import pnnx
 
-    subprocess.run([pnnx.EXEC_PATH, "net.pt", "inputshape=[1,3,224,224]", "fp16=0"], cwd=folder, check=True)
+    subprocess.run([pnnx.EXEC_PATH, "net.onnx", "inputshape=[1,3,224,224]", "fp16=0"], cwd=folder, check=True)
     _tools.mnnconvert(
         ["", "-f", "ONNX", "--modelFile", str(folder / "net.onnx"), "--MNNModel", str(folder / "net.mnn")]
     )
