@@ -13,30 +13,24 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import torch
 from generated_photos import make_tree
+from trainer_steps import make_trainer, our_steps
 from usual_loader import usual_loader
 from whole_process import timed_training
 
 import plainnet
 from plainnet.data.preprocessing import Preprocessing
-from plainnet.data.reading import Reading
-from plainnet.data.sources import read_dataset
 from plainnet.model.pytorch_files import read_pytorch_file
 from plainnet.nets.architectures import find_architecture
 from plainnet.nets.layers import unroll
 from plainnet.nets.summary import summarise
 from plainnet.options import Runtime
 from plainnet.runtime import computing
-from plainnet.training.config import Config
-from plainnet.training.interruptions import Interruptions
-from plainnet.training.run_folder import RunFolder
-from plainnet.training.setup import set_up
-from plainnet.training.train import Trainer, resolved
+from plainnet.training.train import Trainer
 
 BATCH = 256
 WARM_UP = 16
@@ -112,23 +106,6 @@ def pytorch_steps(net: Callable, parameters: Iterable, batches: Iterable, layout
         optimiser.step()
         optimiser.zero_grad()
         yield len(labels)
-
-
-def make_trainer(data: Path, **options: object) -> Trainer:
-    setup = set_up(
-        resolved(Config(**options), explain=False), read_dataset(str(data), Reading(group="none")), None, None
-    )
-    images = setup.load_images()
-    preprocessing = setup.settings.preprocessing.fitted_to([images["train"][0]])
-    setup = replace(setup, settings=replace(setup.settings, preprocessing=preprocessing))
-    return Trainer(setup, images, RunFolder(data / "never written"), Interruptions())
-
-
-def our_steps(trainer: Trainer) -> Iterator[int]:
-    for epoch in itertools.count():
-        for batch in trainer.batches.epoch(epoch):
-            trainer.step(batch, 0.01)
-            yield batch.whole
 
 
 def peers(name: str, classes: int, tree: Path) -> Iterator[tuple[str, list[float]]]:

@@ -19,6 +19,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 from plainnet import PlainnetError, accelerate, build
+from plainnet.kernels.constants import RELU
 
 
 class UsersNet(nn.Module):
@@ -60,10 +61,7 @@ def assert_close(found, expected):
 
 def test_a_users_sequential_is_fused(net, x, blocks):
     assert_close(accelerate(net)(x), net(x))
-    assert [(b.norm, b.relu, b.pool) for b in blocks] == [
-        (net.body[1], net.body[2], True),
-        (None, net.body[4][1], False),
-    ]
+    assert [(b.norm, b.activation, b.pool) for b in blocks] == [(net.body[1], RELU, True), (None, RELU, False)]
 
 
 def test_the_original_is_left_on_pytorch(net, x, blocks):
@@ -214,7 +212,7 @@ def test_layers_are_matched_by_what_they_do(x, blocks, monkeypatch):
         *(nn.Conv2d(4, 4, 3), patched),
     )
     assert_close(accelerate(layers)(x), layers(x))
-    assert [block.relu is not None for block in blocks] == [False, True, True, False, False, False]
+    assert [block.activation == RELU for block in blocks] == [False, True, True, False, False, False]
 
 
 @pytest.mark.parametrize(

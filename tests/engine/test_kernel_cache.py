@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numba
 import pytest
 
-from plainnet.engine.cpu import jit
+from plainnet.kernels import jit
 
 
 def double(words):

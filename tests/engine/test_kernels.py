@@ -7,7 +7,6 @@ import sys
 import threading
 from array import array
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -243,7 +242,7 @@ def test_kernels_run_on_pytorchs_threads_which_last_between_launches(monkeypatch
 
     seen = []
     note = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(lambda *_: seen.append(threading.get_native_id()))
-    monkeypatch.setattr(threads._worker, "code", SimpleNamespace(address=ctypes.cast(note, ctypes.c_void_p).value))
+    monkeypatch.setattr(threads.worker, "address", ctypes.cast(note, ctypes.c_void_p).value)
     with computing(Runtime(threads=3)):
         for _ in range(5):
             threads.start(array("q", [0] * 8), 3)
@@ -261,8 +260,8 @@ t.assert_close_to_float64(t.block(32, 48), torch.randn(9, 32, 2, 2))
 t.assert_close_to_float64(t.block(150, 40), torch.randn(20, 150, 9, 6), "fast")
 layer, x = torch.nn.Linear(1040, 1009), torch.randn(9, 1040)
 assert t.relative_error(t.plainnet.accelerate(layer)(x), layer(x)) < 1e-5
-from plainnet.engine.cpu import target, winograd_kernels
-print(target.LANES, winograd_kernels.convolve.code.cache_hits)
+from plainnet.kernels import target, winograd
+print(target.LANES, winograd.convolve.code.cache_hits)
 """
     here = Path(__file__).parent
     environment = os.environ | {

@@ -6,14 +6,19 @@ import io
 import os
 import sys
 import time
-from contextlib import ExitStack, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, nullcontext, redirect_stdout
 
 from plainnet.cli.commands import app
 from plainnet.errors import PlainnetError
 from plainnet.files import wildcard_matches
+from plainnet.kernels.head_start import compiling_ahead
 from plainnet.terminal import print_if_open, printable
 
 _SHARED_COMMANDS = ("train", "resume", "evaluate", "predict", "features")
+_WORK_OF_COMMANDS = {
+    **dict.fromkeys(("train", "resume", "compare"), "training"),
+    **dict.fromkeys(("predict", "evaluate", "features", "explain", "similar", "distance"), "inference"),
+}
 _SECONDS_FOR_THE_FIRST_TO_SPEAK = 3
 
 
@@ -35,7 +40,15 @@ def _run_alone() -> None:
     # Searching all of PyTorch's objects for garbage, while it loads and again at exit, is a third of a short command.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(_skip_last_collection)
-    app(_arguments(), prog_name="plainnet")
+    arguments = _arguments()
+    with _compiling_for(arguments):
+        app(arguments, prog_name="plainnet")
+
+
+def _compiling_for(arguments: list[str]) -> AbstractContextManager[None]:
+    is_asked_for_help = not {"-h", "--help"}.isdisjoint(arguments)
+    work = None if len(arguments) < 2 or is_asked_for_help else _WORK_OF_COMMANDS.get(arguments[0])
+    return nullcontext() if work is None else compiling_ahead(work)
 
 
 def _skip_last_collection() -> None:

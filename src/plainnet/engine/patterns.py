@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from plainnet.engine.snapshot import FrozenParameter
 from plainnet.engine.steps import HALVING, Block, MaxPool, ResponseNorm, Step, uses_batch_statistics
 from plainnet.engine.strides import Layout
+from plainnet.kernels.constants import RELU, TANH
 
 CPU = torch.device("cpu")
 WIDEST_VECTOR = 16
@@ -273,6 +274,10 @@ def _match_step(
     return None if match and packed and match[0].stride > 1 else match
 
 
+def _match_activation(module: nn.Module) -> int | None:
+    return RELU if acts_as(module, nn.ReLU) else TANH if acts_as(module, nn.Tanh) else None
+
+
 def _match_block(layers: Sequence[Any], shape: Sequence[int], device: torch.device) -> tuple[Block, int] | None:
     conv = layers[0]
     if not acts_as(conv, nn.Conv2d) or conv.padding_mode != "zeros":
@@ -285,8 +290,10 @@ def _match_block(layers: Sequence[Any], shape: Sequence[int], device: torch.devi
     covered = 1
     parts: dict[str, Any] = {}
     for layer in layers[1:4]:
-        if "relu" not in parts and acts_as(layer, nn.ReLU):
-            parts |= {"relu": layer, "relu_follows_pool": "pool" in parts}
+        if "activation" not in parts and (activation := _match_activation(layer)):
+            parts["activation"] = activation
+            parts["activation_copies"] = activation == TANH or not layer.inplace
+            parts["activation_follows_pool"] = "pool" in parts
         elif covered == 1 and _is_norm(layer, shape, device):
             parts["norm"] = layer
         elif "pool" not in parts and _match_pool(layer, shape) == HALVING:

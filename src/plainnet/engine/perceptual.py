@@ -13,10 +13,7 @@ from torch.nn import functional as F
 from plainnet.engine.cpu.memory import Workspace
 from plainnet.engine.gradients import gradients_by_pytorch, needs_pytorch
 from plainnet.engine.patterns import WIDEST_VECTOR, is_plain, pytorch_is_watching
-
-SHORTEST = 1e-10
-SMALLEST_ENERGY = 1e-12
-WINDOW = (0.25, 0.5, 0.25)  # Hann's
+from plainnet.kernels.constants import SHORTEST, SMALLEST_ENERGY, WINDOW
 
 
 def widened(values: Tensor) -> Tensor:

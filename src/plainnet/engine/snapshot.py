@@ -45,9 +45,8 @@ class FrozenParameter(nn.Parameter):
 def version_key(tensor: Tensor) -> Hashable:
     """Changes when the tensor is edited.
 
-    Writes through NumPy, or to a buffer's `.data`, leave the version alone. So a vector's values are part of this,
-    and a sample of a larger tensor's.
+    Writes through NumPy leave the version alone. So a sample of its values is part of this.
     """
     values = tensor.detach().numpy()
-    sample = values if values.ndim == 1 else values.flat[:: values.size // _VALUES_SAMPLED | 1]
+    sample = values.flat[:: values.size // _VALUES_SAMPLED | 1]
     return tensor._version, tensor.data_ptr(), sample.tobytes()

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.snapshot import version_key
 from plainnet.engine.strides import Layout, contiguous, copied, is_contiguous, looks_channels_last
+from plainnet.kernels.constants import LINEAR, RELU, TANH
 
 
 def uses_batch_statistics(norm: nn.BatchNorm2d | None) -> bool:
@@ -102,7 +103,7 @@ HALVING = MaxPool(2, 2, 0)
 
 @dataclass(frozen=True)
 class Block(Step):
-    """A convolution, then optionally batch norm, ReLU and a 2x2 max pool."""
+    """A convolution, then optionally batch norm, ReLU or tanh, and a 2x2 max pool."""
 
     weight: Tensor
     bias: Tensor | None
@@ -110,10 +111,11 @@ class Block(Step):
     stride: int = 1
     groups: int = 1
     norm: nn.BatchNorm2d | None = None
-    relu: nn.ReLU | None = None
+    activation: int = LINEAR
     pool: bool = False
-    relu_follows_pool: bool = False
-    """The two commute, so this changes nothing but strides."""
+    activation_copies: bool = False
+    activation_follows_pool: bool = False
+    """The two commute, so these change nothing but strides."""
 
     def convolved_shape(self, shape: Sequence[int]) -> tuple[int, int, int, int]:
         images, _, height, width = shape
@@ -123,12 +125,11 @@ class Block(Step):
 
     def output_layout(self, source: Layout) -> Layout:
         layout = contiguous(self.convolved_shape(source.shape), self.works_channels_last(source))
-        relu_copies = self.relu is not None and not self.relu.inplace
-        if self.norm is not None or (relu_copies and not self.relu_follows_pool):
+        if self.norm is not None or (self.activation_copies and not self.activation_follows_pool):
             layout = copied(layout)
         if self.pool:
             layout = HALVING.output_layout(layout)
-        return copied(layout) if relu_copies and self.relu_follows_pool else layout
+        return copied(layout) if self.activation_copies and self.activation_follows_pool else layout
 
     def run(self, maps: Tensor, resources: Resources) -> Tensor:
         from plainnet.engine.cpu import block
@@ -156,7 +157,7 @@ class Block(Step):
             mean = None if stored is None else stored[0].float()
             variance = None if stored is None else (stored[1] ** -2 - self.norm.eps).float()
             y = F.batch_norm(y, mean, variance, gain, shift, training=stored is None, eps=self.norm.eps)
-        y = y if self.relu is None else y.relu()
+        y = y.relu() if self.activation == RELU else y.tanh() if self.activation == TANH else y
         return F.max_pool2d(y, 2) if self.pool else y
 
     def folded(self) -> "Block":
@@ -179,12 +180,14 @@ class Block(Step):
         return packing.Fold.apply(x, self, workspace) if self.stride > 1 else super().pack(x, workspace)
 
     def is_replayable(self) -> bool:
-        return not uses_batch_statistics(self.norm)
+        are_in_place = all(vector is None or vector.is_contiguous() for vector in self.parameters()[1:])
+        return are_in_place and not uses_batch_statistics(self.norm)
 
     def version_key(self) -> Hashable:
+        """The kernels read vectors afresh at each call, so only their places count."""
         norm = self.norm
-        tensors = [self.weight, self.bias]
-        if norm is not None:
-            tensors += [norm.weight, norm.bias, norm.running_mean, norm.running_var]
-        settings = self.padding, self.stride, self.groups, self.relu is not None, self.pool, norm and norm.eps
-        return *settings, *(version_key(tensor) for tensor in tensors if tensor is not None)
+        vectors = (
+            (self.bias,) if norm is None else (self.bias, norm.weight, norm.bias, norm.running_mean, norm.running_var)
+        )
+        settings = self.padding, self.stride, self.groups, self.activation, self.pool, norm and norm.eps
+        return *settings, version_key(self.weight), *(vector is not None and vector.data_ptr() for vector in vectors)

@@ -58,7 +58,7 @@ def gains(steps: Sequence[Step], x: Tensor, unpacks: bool) -> bool:
         values = math.prod(step.convolved_shape(layout.shape) if isinstance(step, Block) else layout.shape)
         if isinstance(step, Block):
             saved += values * math.prod(step.weight.shape[1:]) * _SHARE_OF_PRODUCTS_SAVED
-            if step.norm is not None or step.relu is not None:
+            if step.norm is not None or step.activation:
                 saved += values * _SAVED_PER_VALUE_FUSED * (2 if values > _MOST_CACHED_VALUES else 1)
             cost += _PER_CHANNEL_PAIR * math.prod(step.weight.shape[:2])
         elif not isinstance(step, MaxPool):

@@ -1,1 +1,1 @@
-"""Winograd kernels for the CPU. Importing `block` compiles them, or loads them from the cache."""
+"""Launch the CPU kernels, as differentiable operations on tensors."""

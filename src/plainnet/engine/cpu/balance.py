@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plainnet.engine.cpu.pointwise import per_channel, unchanged
-from plainnet.engine.cpu.pointwise_kernels import Epilogue
+from plainnet.engine.cpu.pointwise import scaling
+from plainnet.kernels.pointwise import Epilogue
 
 _OUTPUTS_SAMPLED = 16
 _LEAST_EVEN_SIZE = 1 / 4  # of the mean. Rounding grows at most as much, and the public VGG16 stays above it
@@ -42,8 +42,7 @@ def balance(weight: Tensor, groups: int, backward: bool) -> Balanced | None:
     if sizes.min() >= _LEAST_EVEN_SIZE:
         return Balanced(weight, None)
     evened = grouped / torch.from_numpy(divisors.swapaxes(1, 2) if backward else divisors)[..., None, None]
-    (scale,) = per_channel(sizes.flatten())
-    return Balanced(evened.flatten(0, 1), unchanged(sizes.size)._replace(scale=scale))
+    return Balanced(evened.flatten(0, 1), scaling(torch.from_numpy(sizes.flatten())))
 
 
 def _shares(by_output: np.ndarray) -> np.ndarray:

@@ -1,28 +1,22 @@
-"""A fused block as one differentiable operation: z = conv(x), y = pool(relu((z - centre) * scale + shift))."""
+"""A fused block as one differentiable operation: z = conv(x), y = pool(activation((z - centre) * scale + shift))."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from plainnet.engine.cpu import pointwise
-from plainnet.engine.cpu.convolution import convolve, filter_gradient
+from plainnet.engine.cpu import pointwise, threads
+from plainnet.engine.cpu.convolution import convolve, convolve_and_measure, gradients
 from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.cpu.packing import as_maps, as_planes
-from plainnet.engine.cpu.pointwise_kernels import Epilogue
-from plainnet.engine.cpu.ties import may_be_quantised
 from plainnet.engine.gradients import gradients_by_pytorch, needs_pytorch
 from plainnet.engine.steps import Block, uses_batch_statistics
-
-
-class Statistics(NamedTuple):
-    """What batch norm takes for the convolution's output, bias included."""
-
-    mean: np.ndarray
-    inverse_deviation: np.ndarray
-    from_batch: bool
+from plainnet.kernels.constants import LINEAR, TANH
+from plainnet.kernels.norm import GradientsJob, NormJob, Vectors, fill_table, join_gradients
+from plainnet.kernels.pointwise import Epilogue
+from plainnet.kernels.target import LANES
+from plainnet.kernels.ties import may_be_quantised
 
 
 def run_block(x: Tensor, block: Block, resources: Resources) -> Tensor:
@@ -31,134 +25,93 @@ def run_block(x: Tensor, block: Block, resources: Resources) -> Tensor:
     if tracked or uses_batch_statistics(block.norm):
         return _TrackedBlock.apply(*inputs, block, resources)
     # Nothing needs z, so each tile is finished before it leaves the cache.
-    epilogue = _fixed_epilogue(block, resources)
+    epilogue = _epilogue(block, inputs[2:], None, resources.workspace)
     y = convolve(x, block, resources, epilogue, tracked=False)
     resources.workspace.keep((epilogue, [*(resources.prepared or {}).values()]))
     return y
 
 
-def _fixed_epilogue(block: Block, resources: Resources) -> Epilogue:
-    """With stored statistics, batch norm folds into one scale and shift. A frozen layer works them out once."""
-    if block.norm is None:
-        epilogue = pointwise.unchanged(len(block.weight))._replace(relu=block.relu is not None, window=1 + block.pool)
-        is_usable = block.bias is not None and len(block.bias) == len(epilogue.shift) and block.bias.is_contiguous()
-        if is_usable or block.bias is None:
-            return epilogue._replace(shift=block.bias) if is_usable else epilogue
-    if resources.prepared is None:
-        return _epilogue(block, _stored_statistics(block))
-    key = block.version_key()
-    if (kept := resources.prepared.get("epilogue")) is None or kept[0] != key:
-        kept = resources.prepared["epilogue"] = key, _epilogue(block, _stored_statistics(block))
-    return kept[1]
-
-
-def _values(tensor: Tensor | None, default: float, block: Block) -> np.ndarray:
-    return np.full(len(block.weight), default) if tensor is None else tensor.detach().numpy().astype(np.float64)
-
-
-@np.errstate(all="ignore")  # NaN passes through quietly, as in PyTorch
-def _stored_statistics(block: Block) -> Statistics:
-    if block.norm is None:
-        return Statistics(_values(None, 0.0, block), _values(None, 1.0, block), False)
-    variance = _values(block.norm.running_var, 1.0, block)
-    return Statistics(_values(block.norm.running_mean, 0.0, block), (variance + block.norm.eps) ** -0.5, False)
-
-
-@np.errstate(all="ignore")
-def _batch_statistics(z: Tensor, block: Block, norm: nn.BatchNorm2d, workspace: Workspace) -> Statistics:
-    """Measure the batch, and move the running statistics as `nn.BatchNorm2d` does."""
-    mean, variance = (moment[: len(block.weight)] for moment in pointwise.mean_and_variance(z, workspace))
-    mean = mean + _values(block.bias, 0.0, block)
-    if norm.training and norm.track_running_stats:
-        rate = norm.momentum
-        count = math.prod(z.shape[:3])
-        if norm.num_batches_tracked is not None:
-            norm.num_batches_tracked.add_(1)
-            rate = 1 / int(norm.num_batches_tracked) if rate is None else rate
-        for running, latest in ((norm.running_mean, mean), (norm.running_var, variance * count / (count - 1))):
-            if running is not None and rate is not None:
-                values = running.detach().numpy()
-                values[:] = (1 - rate) * values.astype(np.float64) + rate * latest
-    return Statistics(mean, (variance + norm.eps) ** -0.5, True)
-
-
-@np.errstate(all="ignore")
-def _epilogue(block: Block, statistics: Statistics) -> Epilogue:
-    _, _, gain, shift = block.parameters()
-    centre = statistics.mean - _values(block.bias, 0.0, block)
-    scale = statistics.inverse_deviation * _values(gain, 1.0, block)
-    rows = pointwise.per_channel(centre, scale, _values(shift, 0.0, block))
-    return Epilogue(rows[0], rows[1], rows[2], relu=block.relu is not None, window=2 if block.pool else 1)
+def _epilogue(block: Block, vectors: Any, moments: Tensor | None, workspace: Workspace) -> Epilogue:
+    """The bias and batch norm as one centre, scale and shift. Given the batch's `moments`, this takes its statistics."""
+    norm = block.norm
+    running: tuple[Any, Any] = None, None
+    momentum = 0.0
+    if norm is not None and (moments is None or (norm.training and norm.track_running_stats)):
+        running = norm.running_mean, norm.running_var
+        momentum = float(norm.momentum or 0)
+        if moments is not None and (seen := norm.num_batches_tracked) is not None:
+            seen.add_(1)
+            momentum = 1 / int(seen) if norm.momentum is None else momentum
+    channels = block.weight.shape[0]
+    padded = pointwise.padded(channels)
+    table = workspace.empty(4, padded)
+    parameters = Vectors(*(vector if vector is None else vector.contiguous() for vector in vectors))
+    batch = moments, 0 if moments is None else moments.shape[0]
+    eps = 0.0 if norm is None else float(norm.eps)
+    job = NormJob(channels, padded, parameters, *batch, *running, eps, momentum, table)
+    threads.run(fill_table, job, padded // LANES, workspace)
+    return Epilogue(table, padded, block.activation, window=2 if block.pool else 1)
 
 
 class _TrackedBlock(torch.autograd.Function):
-    """Keeps x and z. The backward pass finds ReLU's and the pool's choices again from z."""
+    """Keeps x and z. The backward pass finds the activation's slope and the pool's choices again from z."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *inputs, block, resources = arguments
-        is_own_mask = block.norm is None and not block.pool  # ReLU's output shows its choices, and can stand for z
-        z = convolve(inputs[0], block, resources, _fixed_epilogue(block, resources) if is_own_mask else None)
-        if uses_batch_statistics(block.norm):
-            ctx.statistics = _batch_statistics(z, block, block.norm, resources.workspace)
-        else:
-            ctx.statistics = _stored_statistics(block)
+        x, weight, *vectors = inputs
+        workspace = resources.workspace
         ctx.block = block
         ctx.resources = resources
+        ctx.from_batch = uses_batch_statistics(block.norm)
+        if block.norm is None and not block.pool and block.activation != TANH:
+            # ReLU's output shows its choices, and can stand for z.
+            y = z = convolve(x, block, resources, _epilogue(block, vectors, None, workspace), tracked=True)
+            ctx.epilogue = pointwise.unchanged(weight.shape[0])._replace(activation=block.activation)
+        else:
+            if ctx.from_batch:
+                z, moments = convolve_and_measure(x, block, resources)
+            else:
+                z, moments = convolve(x, block, resources, None, tracked=True), None
+            ctx.epilogue = _epilogue(block, vectors, moments, workspace)
+            quantised = may_be_quantised(resources.precision, min(weight.shape[:2]))
+            y = pointwise.epilogue_forward(z, ctx.epilogue, workspace, quantised)
         ctx.save_for_backward(z, *inputs)
-        if is_own_mask:
-            ctx.epilogue = pointwise.unchanged(len(block.weight))._replace(relu=block.relu is not None)
-            return z
-        ctx.epilogue = _epilogue(block, ctx.statistics)
-        quantised = may_be_quantised(resources.precision, min(block.weight.shape[:2]))
-        return pointwise.epilogue_forward(z, ctx.epilogue, resources.workspace, quantised)
+        return y
 
     @staticmethod
-    @np.errstate(all="ignore")
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         z, *inputs = ctx.saved_tensors
         if needs_pytorch(dy):
             return *_gradients_by_pytorch(ctx, inputs, dy), None, None
-        x, weight = inputs[:2]
         block = ctx.block
         epilogue = ctx.epilogue
-        statistics = ctx.statistics
         workspace = ctx.resources.workspace
         needs_x, needs_weight, *needs_vectors = ctx.needs_input_grad[:5]
-        dy = dy.contiguous()
-        filters = len(weight)
+        dz = dy = dy.contiguous()
+        channels = block.weight.shape[0]
+        vectors = Vectors(*(z.new_empty(channels) if needed else None for needed in needs_vectors))
 
-        if statistics.from_batch:
-            sums = pointwise.sum_gradients(z, dy, epilogue, workspace)
-        elif block.norm is None and block.relu is None and not block.pool and not any(needs_vectors):
-            dz = dy
-        else:
+        def join(sums: Tensor, line: Tensor | None) -> None:
+            parts, _, padded = sums.shape
+            job = GradientsJob(channels, padded, epilogue.table, sums, parts, math.prod(z.shape[:3]), vectors, line)
+            threads.run(join_gradients, job, padded // LANES, workspace)
+
+        if ctx.from_batch:
+            join(pointwise.sum_gradients(z, dy, epilogue, workspace), line := workspace.empty(2, epilogue.channels))
+            if needs_x or needs_weight:
+                dz, _ = pointwise.epilogue_backward(z, dy, epilogue, line, workspace)
+        elif block.norm is not None or block.activation != LINEAR or block.pool or any(needs_vectors):
             dz, sums = pointwise.epilogue_backward(z, dy, epilogue, None, workspace)
-        vectors = [None] * 3
-        if statistics.from_batch or any(needs_vectors):
-            total, centred_total = sums.numpy().sum(0, dtype=np.float64)[:, :filters]
-            scale = epilogue.scale.numpy()[:filters]
-            gain_gradient = centred_total * statistics.inverse_deviation
-            bias_gradient = total * scale
-            if statistics.from_batch:
-                count = math.prod(z.shape[:3])
-                slope = -scale * gain_gradient * statistics.inverse_deviation / count
-                if needs_x or needs_weight:
-                    line = pointwise.per_channel(slope, -bias_gradient / count)
-                    dz, _ = pointwise.epilogue_backward(z, dy, epilogue, line, workspace)
-                bias_gradient = 0 * (bias_gradient + slope)  # the mean takes the bias out again, though not a NaN
-            vectors = [
-                torch.from_numpy(values.astype(np.float32)) if needed else None  # type: ignore[misc]
-                for values, needed in zip((bias_gradient, gain_gradient, total), needs_vectors, strict=True)
-            ]
-        weight_gradient = filter_gradient(x, dz, block, ctx.resources) if needs_weight else None
-        dx = convolve(dz, block, ctx.resources, backward=True) if needs_x else None
-        return dx, weight_gradient, *vectors, None, None
+            if any(needs_vectors):
+                join(sums, None)
+        return *gradients(inputs[0], dz, block, ctx.resources, needs_x, needs_weight), *vectors, None, None
 
 
 def _gradients_by_pytorch(ctx: Any, inputs: list[Any], dy: Tensor) -> list[Tensor | None]:
-    mean, inverse_deviation, from_batch = ctx.statistics
-    stored = None if from_batch else (torch.from_numpy(mean), torch.from_numpy(inverse_deviation))
+    _, weight, bias, _, _ = inputs
+    centre, _, _, inverse_deviation = ctx.epilogue.table[:, : len(weight)].double()
+    stored = None if ctx.from_batch else (centre if bias is None else centre + bias.detach(), inverse_deviation)
 
     def repeat(x: Tensor, weight: Tensor, *vectors: Tensor | None) -> Tensor:
         planes = as_planes(x, weight.shape[1] * ctx.block.groups)

@@ -1,35 +1,56 @@
 """Launch the Winograd kernels. Maps are (images, height, width, channels padded to whole vectors)."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from plainnet.engine.cpu import threads
-from plainnet.engine.cpu import winograd_kernels as kernels
 from plainnet.engine.cpu.balance import Balanced, balance
-from plainnet.engine.cpu.filters import FiltersJob, Weights, prepare_filters
 from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.cpu.planning import Problem, ceil_divide, make_plan
 from plainnet.engine.cpu.pointwise import epilogue_forward, maps, padded, unchanged
-from plainnet.engine.cpu.pointwise_kernels import Epilogue, Maps
-from plainnet.engine.cpu.target import LANES, PANEL, ROWS
-from plainnet.engine.cpu.tiles import PatchesJob, Plan, prepare_patches, quantise_patches
+from plainnet.engine.cpu.threads import Launch
 from plainnet.engine.steps import Block
+from plainnet.kernels import winograd as kernels
+from plainnet.kernels.filters import FiltersJob, Weights, prepare_filters, runs_in
+from plainnet.kernels.finish import Output, finish_tiles
+from plainnet.kernels.norm import MOMENTS
+from plainnet.kernels.pointwise import Epilogue, Maps
+from plainnet.kernels.target import LANES, PANEL
+from plainnet.kernels.tiles import PatchesJob, Plan, prepare_patches
+
+_NO_WEIGHTS = Weights(None, 0, 0)
+
+
+class Stages(NamedTuple):
+    """Launches that are yet to run. Those of one stage do not depend on each other."""
+
+    before: list[Launch]
+    products: list[Launch]
+    after: list[Launch]
+
+
+def _run(all_stages: Iterable[Stages], workspace: Workspace) -> None:
+    for stage in zip(*all_stages, strict=True):
+        threads.run_together([launch for launches in stage for launch in launches], workspace)
 
 
 def _panels(plan: Plan) -> int:
     return ceil_divide(plan.outputs, PANEL)
 
 
-def _tasks(plan: Plan) -> int:
-    return ceil_divide(plan.tiles, plan.block * plan.blocks_per_task) * _panels(plan) // plan.panels_per_task
+def _parts(plan: Plan) -> int:
+    return ceil_divide(plan.tiles, plan.block * plan.blocks_per_task)
 
 
-def _scratch_size(plan: Plan) -> int:
-    own_step = plan.filter_step if plan.by_filters else plan.patch_step
-    return plan.staging + plan.points**2 * (plan.product_step + own_step)
+def _products(kernel: Any, job: Any, plan: Plan) -> Launch:
+    own_patches = 0 if plan.shares_patches else plan.patch_step
+    own_filters = 0 if plan.shares_filters else plan.panels_per_task * plan.filter_step
+    scratch_size = plan.staging + plan.points**2 * (plan.product_step + own_patches + own_filters)
+    return Launch(kernel, job, _parts(plan) * _panels(plan) // plan.panels_per_task, scratch_size)
 
 
 def _group(tensor: Tensor, first_channel: int) -> Maps:
@@ -44,34 +65,35 @@ def _weights(weight: Tensor) -> Weights:
     return Weights(weight if channels_last else weight.contiguous(), weight.shape[1], channels_last)
 
 
-def _patches(plan: Plan, x: Maps, workspace: Workspace) -> PatchesJob:
-    if not plan.by_filters:
-        return PatchesJob(plan, x, None)
-    blocks = ceil_divide(plan.tiles, plan.block)
-    job = PatchesJob(plan, x, workspace.empty(blocks, plan.points**2, plan.patch_step))
-    threads.run(prepare_patches, job, ceil_divide(plan.tiles, ROWS), workspace, plan.staging)
-    if plan.quantised and plan.summing:
-        threads.run(quantise_patches, job, blocks * plan.points**2, workspace)
+def _patches(plan: Plan, x: Maps, workspace: Workspace, stages: Stages) -> PatchesJob:
+    if not plan.shares_patches:
+        return PatchesJob(plan, x, None, 0)
+    job = PatchesJob(plan, x, workspace.empty(ceil_divide(plan.tiles, plan.block), plan.points**2, plan.patch_step), 0)
+    pieces = ceil_divide(plan.tiles, plan.piece_tiles) * ceil_divide(plan.inputs, plan.piece_channels)
+    stages.before.append(Launch(prepare_patches, job, pieces, plan.staging))
     return job
 
 
-def _transformed(plan: Plan, weight: Tensor, backward: bool, workspace: Workspace) -> Tensor:
+def _transforming(plan: Plan, weight: Tensor, backward: bool, workspace: Workspace) -> tuple[Tensor, Launch]:
     filters = workspace.empty(_panels(plan), plan.points**2, plan.filter_step)
-    job = FiltersJob(plan, _weights(weight), backward, filters)
-    threads.run(prepare_filters, job, _panels(plan), workspace, plan.staging)
-    return filters
+    job = FiltersJob(plan, _weights(weight), backward, filters, 0, 0)
+    return filters, Launch(prepare_filters, job, _panels(plan) * runs_in.py_func(plan)[1], plan.staging)  # type: ignore[attr-defined]
 
 
-def _filters(plan: Plan, weight: Tensor, group: int, backward: bool, resources: Resources) -> FiltersJob:
-    workspace = resources.workspace
-    prepared = resources.prepared
-    if plan.by_filters and prepared is None:
-        return FiltersJob(plan, _weights(weight), backward, None)
+def _filters(plan: Plan, weight: Tensor, group: int, backward: bool, resources: Resources, stages: Stages) -> Any:
+    """Transformed, if tasks share them."""
+    workspace, _, prepared = resources
+    if not plan.shares_filters:
+        return None
     if prepared is None:
-        return FiltersJob(plan, Weights(None, 0, 0), backward, _transformed(plan, weight, backward, workspace))
+        filters, launch = _transforming(plan, weight, backward, workspace)
+        stages.before.append(launch)
+        return filters
     if (key := (plan.scheme, plan.quantised, group, backward)) not in prepared:
-        prepared[key] = _transformed(plan, weight, backward, Workspace())
-    return FiltersJob(plan, Weights(None, 0, 0), backward, prepared[key])
+        filters, launch = _transforming(plan, weight, backward, own := Workspace())
+        threads.run_together([launch], own)
+        prepared[key] = filters
+    return prepared[key]
 
 
 def _balanced(block: Block, backward: bool, prepared: dict[Any, Any] | None) -> Balanced | None:
@@ -82,15 +104,42 @@ def _balanced(block: Block, backward: bool, prepared: dict[Any, Any] | None) -> 
     return prepared[key]
 
 
-def convolve(
+def convolve(x: Tensor, block: Block, resources: Resources, epilogue: Epilogue | None, tracked: bool) -> Tensor:
+    """Convolve, then any `epilogue`."""
+    output, stages = _convolving(x, block, resources, epilogue, tracked)
+    _run([stages], resources.workspace)
+    return output.y.data
+
+
+def convolve_and_measure(x: Tensor, block: Block, resources: Resources) -> tuple[Tensor, Tensor]:
+    """With the moments of each block of the output."""
+    output, stages = _convolving(x, block, resources, measured=True)
+    _run([stages], resources.workspace)
+    return output.y.data, output.moments
+
+
+def gradients(
+    x: Tensor, dz: Tensor, block: Block, resources: Resources, needs_x: bool, needs_weight: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """Of the input and of the weight, in its layout. Their tasks share one queue, the filter gradient's long ones first."""
+    dw, for_weight = _correlating(x, dz, block, resources) if needs_weight else (None, None)
+    dx, for_x = _convolving(dz, block, resources, backward=True) if needs_x else (None, None)
+    _run(filter(None, [for_weight, for_x]), resources.workspace)
+    if dw is not None and dw.shape != block.weight.shape:
+        dw = dw[: len(block.weight), : block.weight.shape[1]].clone()
+    return dx and dx.y.data, dw
+
+
+def _convolving(
     x: Tensor,
     block: Block,
     resources: Resources,
     epilogue: Epilogue | None = None,
     tracked: bool = True,
     backward: bool = False,
-) -> Tensor:
-    """Convolve, then the `epilogue`. With `backward`, take the output's gradient for `x` and return the input's."""
+    measured: bool = False,
+) -> tuple[Output, Stages]:
+    """With `backward`, this takes the output's gradient for `x` and gives the input's."""
     (outputs, inputs, taps, _) = block.weight.shape
     padding = block.padding
     outputs //= block.groups
@@ -112,36 +161,42 @@ def convolve(
         elif balanced.rescale is not None:
             x = epilogue_forward(x, balanced.rescale, workspace)
             weights = balanced.weight
-    y = workspace.empty(images, height // epilogue.window, width // epilogue.window, plan.outputs * block.groups)
+    channels = plan.outputs * block.groups
+    y = maps(workspace.empty(images, height // epilogue.window, width // epilogue.window, channels))
+    moments = workspace.empty(ceil_divide(plan.tiles, plan.block), MOMENTS, channels) if measured else None
+    stages = Stages([], [], [])
     for group, weight in enumerate(weights.chunk(block.groups) if block.groups > 1 else [weights]):
-        layer = _filters(plan, weight, group, backward, resources)
-        first = group * outputs
-        source = _patches(plan, _group(x, group * inputs), workspace)
-        job = kernels.ConvolveJob(source, layer, layer.filters is not None, epilogue, first, maps(y))
-        threads.run(kernels.convolve, job, _tasks(plan), workspace, _scratch_size(plan))
-    return y
+        source = _patches(plan, _group(x, group * inputs), workspace, stages)
+        filters = _filters(plan, weight, group, backward, resources, stages)
+        layer = _weights(weight) if filters is None else _NO_WEIGHTS
+        output = Output(y, group * outputs, epilogue, moments)
+        job = kernels.ConvolveJob(source, layer, backward, filters, finish_tiles.address, output)
+        stages.products.append(_products(kernels.convolve, job, plan))
+    return output, stages
 
 
-def filter_gradient(x: Tensor, dz: Tensor, block: Block, resources: Resources) -> Tensor:
-    """The gradient of the weight, in its layout, from the input `x` and the output's gradient `dz`."""
-    weight = block.weight
+def _correlating(x: Tensor, dz: Tensor, block: Block, resources: Resources) -> tuple[Tensor, Stages]:
+    """The weight's gradient is padded to whole vectors."""
     workspace = resources.workspace
-    (images, height, width, _) = dz.shape
-    filters, inputs, taps, _ = weight.shape
+    images, height, width, _ = dz.shape
+    filters, inputs, taps, _ = block.weight.shape
     shape = images, height, width, inputs, filters // block.groups, taps, block.padding, False
-    plan = make_plan(Problem(*shape, "filter gradient", False, resources.precision, torch.get_num_threads()))
-    channels_last = not weight.is_contiguous()
-    parts = _tasks(plan)
+    plan = make_plan(Problem(*shape, "filter gradient", False, resources.precision, 1))
+    channels_last = not block.weight.is_contiguous()
     if channels_last:
         gradient = workspace.empty(padded(filters), taps, taps, padded(inputs)).permute(0, 3, 1, 2)
     else:
         gradient = workspace.empty(padded(filters), padded(inputs), taps, taps)
-    sums = None if plan.by_filters else workspace.empty(parts, _panels(plan), plan.points**2, plan.filter_step)
-    for group, own in enumerate(gradient.chunk(block.groups)):
-        result = kernels.GradientSums(plan, sums, parts, Weights(own, padded(inputs), channels_last))
-        source = _patches(plan, _group(x, group * inputs), workspace)
-        job = kernels.CorrelateJob(source, _group(dz, group * plan.outputs), result)
-        threads.run(kernels.correlate, job, parts, workspace, _scratch_size(plan))
-        if not plan.by_filters:
-            threads.run(kernels.gather_gradient, result, _panels(plan), workspace, plan.staging)
-    return gradient if gradient.shape == weight.shape else gradient[:filters, :inputs].clone()
+    stages = Stages([], [], [])
+    size = gradient.numel() // block.groups
+    for group, total in enumerate(gradient.chunk(block.groups) if block.groups > 1 else [gradient]):
+        parts = total
+        if (count := _parts(plan)) > 1:
+            parts = workspace.empty(count, size)
+            adding = kernels.PartsJob(parts, count, size, total)
+            stages.after.append(Launch(kernels.add_parts, adding, ceil_divide(size, kernels.VALUES_PER_SUM)))
+        source = _patches(plan, _group(x, group * inputs), workspace, stages)
+        layer = Weights(parts, padded(inputs), channels_last)
+        job = kernels.CorrelateJob(source, _group(dz, group * plan.outputs), layer, size)
+        stages.products.append(_products(kernels.correlate, job, plan))
+    return gradient, stages

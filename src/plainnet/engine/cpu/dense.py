@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from plainnet.engine.cpu import dense_kernels as kernels
 from plainnet.engine.cpu import threads
-from plainnet.engine.cpu.dense_kernels import STRETCH, TERMS
 from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.cpu.planning import ceil_divide
 from plainnet.engine.cpu.pointwise import padded
-from plainnet.engine.cpu.target import LANES, PANEL, STRIP
 from plainnet.engine.patterns import is_plain
+from plainnet.kernels import dense as kernels
+from plainnet.kernels.dense import STRETCH, TERMS
+from plainnet.kernels.target import LANES, PANEL, STRIP
 
 _ROWS_PER_TASK = 128
 _MOST_ROWS_BOUND_BY_MEMORY = 3  # beyond this, nearly every weight is needed by some image

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plainnet.engine.cpu import neighbourhood_kernels as kernels
 from plainnet.engine.cpu import threads
 from plainnet.engine.cpu.memory import Resources
 from plainnet.engine.cpu.pointwise import maps
-from plainnet.engine.cpu.target import LANES
-from plainnet.engine.cpu.ties import may_be_quantised
 from plainnet.engine.gradients import gradients_by_pytorch, needs_pytorch
 from plainnet.engine.steps import MaxPool, ResponseNorm
+from plainnet.kernels import neighbourhood as kernels
+from plainnet.kernels.target import LANES
+from plainnet.kernels.ties import may_be_quantised
 
 
 def normalise(x: Tensor, dy: Tensor | None, step: ResponseNorm, resources: Resources) -> Tensor:

@@ -1,88 +1,25 @@
 """Between PyTorch's (images, channels, height, width) and the kernels' (images, height, width, padded channels)."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from plainnet.engine.cpu import pointwise, threads
-from plainnet.engine.cpu.jit import kernel
 from plainnet.engine.cpu.memory import Workspace
-from plainnet.engine.cpu.microkernels import transpose
 from plainnet.engine.cpu.planning import ceil_divide
 from plainnet.engine.cpu.pointwise import padded
-from plainnet.engine.cpu.pointwise_kernels import Maps, clear, pixel
-from plainnet.engine.cpu.simd import Floats
-from plainnet.engine.cpu.target import LANES
 from plainnet.engine.patterns import is_plain
 from plainnet.engine.steps import Block
 from plainnet.engine.strides import Layout, contiguous
-
-_STRIP = 1024  # pixels that one task transposes
-_BAND = 32  # and channels
-_ROWS_PER_TASK = 16
-
-
-class TransposeJob(NamedTuple):
-    planes: Floats
-    """(images, channels, pixels), at least LANES of each."""
-    maps: Floats
-    """(images, pixels, channels), the channels being whole vectors."""
-    channels: int
-    pixels: int
-    to_planes: int
-
-
-@kernel(TransposeJob)
-def transpose_strip(jobs: Any, task: int, scratch: Floats) -> None:
-    planes, maps, channels, pixels, to_planes = jobs[0]
-    strips = max(1, pixels // _STRIP)
-    line, band = divmod(task, -(-channels // _BAND))
-    image, strip = divmod(line, strips)
-    end = pixels if strip == strips - 1 else (strip + 1) * _STRIP
-    for channel in range(band * _BAND, min((band + 1) * _BAND, channels), LANES):
-        for start in range(strip * _STRIP, end, LANES):
-            first = min(start, end - LANES)  # the last square overlaps the one before
-            in_planes = planes + ((image * channels + channel) * pixels + first)
-            in_maps = maps + ((image * pixels + first) * channels + channel)
-            if to_planes:
-                transpose(in_maps, channels, in_planes, pixels)
-            else:
-                transpose(in_planes, pixels, in_maps, channels)
-
-
-class FoldJob(NamedTuple):
-    """Each `stride` x `stride` square of the padded input becomes one pixel, with channels (channel, row, column)."""
-
-    x: Floats
-    shape: tuple[int, int, int, int]
-    strides: tuple[int, int, int, int]
-    stride: int
-    padding: int
-    maps: Maps
-
-
-@kernel(FoldJob)
-def fold_rows(jobs: Any, task: int, scratch: Floats) -> None:
-    x, (_, channels, height, width), (per_image, per_channel, per_row, per_column), stride, padding, folded = jobs[0]
-    image, strip = divmod(task, -(-folded.height // _ROWS_PER_TASK))
-    for row in range(strip * _ROWS_PER_TASK, min((strip + 1) * _ROWS_PER_TASK, folded.height)):
-        line = pixel(folded, image, row, 0)
-        clear(line, folded.width * folded.channels)
-        for channel in range(channels):
-            for down in range(max(0, padding - row * stride), min(stride, height + padding - row * stride)):
-                source = x + (image * per_image + channel * per_channel + (row * stride + down - padding) * per_row)
-                for across in range(stride):
-                    target = line + ((channel * stride + down) * stride + across)
-                    shift = across - padding
-                    for column in range(-(shift // stride), min(folded.width, -((shift - width) // stride))):
-                        target[column * folded.channels] = source[(column * stride + shift) * per_column]
+from plainnet.kernels.packing import BAND, ROWS_PER_TASK, STRIP, FoldJob, TransposeJob, fold_rows, transpose_strip
+from plainnet.kernels.target import LANES
 
 
 def _fold(x: Tensor, stride: int, padding: int, target: Tensor, workspace: Workspace) -> Tensor:
     job = FoldJob(x, tuple(x.shape), x.stride(), stride, padding, pointwise.maps(target))  # type: ignore[arg-type]
-    threads.run(fold_rows, job, len(x) * ceil_divide(target.shape[1], _ROWS_PER_TASK), workspace)
+    threads.run(fold_rows, job, len(x) * ceil_divide(target.shape[1], ROWS_PER_TASK), workspace)
     return target
 
 
@@ -111,7 +48,7 @@ def _copy(x: Tensor, maps: Tensor, to_maps: bool, workspace: Workspace) -> None:
     images, channels, height, width = x.shape
     if x.is_contiguous() and channels % LANES == 0 and height * width >= LANES:
         job = TransposeJob(x, maps, channels, height * width, not to_maps)
-        tasks = images * max(1, height * width // _STRIP) * ceil_divide(channels, _BAND)
+        tasks = images * max(1, height * width // STRIP) * ceil_divide(channels, BAND)
         threads.run(transpose_strip, job, tasks, workspace)
     elif to_maps and channels < LANES:
         _fold(x, 1, 0, maps, workspace)

@@ -9,10 +9,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from plainnet.engine.cpu import perceptual_kernels as kernels
 from plainnet.engine.cpu import pointwise, threads
 from plainnet.engine.cpu.memory import Workspace
-from plainnet.engine.cpu.target import LANES
+from plainnet.kernels import perceptual as kernels
+from plainnet.kernels.target import LANES
 
 Outcome = tuple[Tensor, Callable[..., Tensor]]
 _PIXELS_IN_A_SUM = 4096  # longer sums round more

@@ -1,20 +1,20 @@
-"""Launch the kernels for batch norm, ReLU and pooling. Arithmetic on whole channels is done here, in float64."""
+"""Launch the kernels for batch norm, activations and pooling."""
 
 import math
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from plainnet.engine.cpu import pointwise_kernels as kernels
 from plainnet.engine.cpu import threads
 from plainnet.engine.cpu.memory import Workspace
-from plainnet.engine.cpu.pointwise_kernels import Epilogue, EpilogueJob, Maps
-from plainnet.engine.cpu.target import LANES
+from plainnet.kernels import pointwise as kernels
+from plainnet.kernels.constants import LINEAR
+from plainnet.kernels.pointwise import Epilogue, EpilogueJob, Maps
+from plainnet.kernels.target import LANES
 
-_PIXELS_PER_TASK = 512  # few enough to stay in the cache, and for float32 sums to stay accurate
+_VALUES_PER_TASK = 1 << 14  # few enough for many tasks, and for float32 sums to stay accurate
 
 
 def padded(channels: int) -> int:
@@ -22,39 +22,25 @@ def padded(channels: int) -> int:
 
 
 def maps(tensor: Tensor) -> Maps:
-    return Maps(tensor, *tensor.shape[1:])
+    _, height, width, channels = tensor.shape
+    return Maps(tensor, height, width, channels)
 
 
-def per_channel(*rows: np.ndarray) -> tuple[Tensor, ...]:
-    """Float32 copies, padded with zeros to whole vectors."""
-    table = np.zeros((len(rows), padded(len(rows[0]))), np.float32)
-    table[:, : len(rows[0])] = rows
-    return tuple(map(torch.from_numpy, table))
+def scaling(scales: Tensor) -> Epilogue:
+    table = scales.new_zeros(4, padded(len(scales)))
+    table[1, : len(scales)] = scales
+    return Epilogue(table, table.shape[1], LINEAR, window=1)
 
 
 @cache  # never dropped, as recorded kernels hold the addresses
 def unchanged(channels: int) -> Epilogue:
-    zeros, ones = per_channel(np.zeros(channels), np.ones(channels))
-    return Epilogue(zeros, ones, zeros, relu=False, window=1)
-
-
-def mean_and_variance(z: Tensor, workspace: Workspace) -> tuple[np.ndarray, np.ndarray]:
-    """Of each channel, over the whole batch. The variance is the biased one."""
-    pixels = math.prod(z.shape[:3])
-    channels = z.shape[3]
-    counts = np.diff([*range(0, pixels, _PIXELS_PER_TASK), pixels])
-    moments = workspace.empty(len(counts), 3, channels)
-    job = kernels.MomentsJob(z, pixels, channels, _PIXELS_PER_TASK, moments)
-    threads.run(kernels.measure_moments, job, len(counts), workspace)
-    rough, total, squares = moments.numpy().astype(np.float64).transpose(1, 0, 2)
-    mean = (counts[:, None] * rough + total).sum(0) / pixels
-    gap = rough - mean
-    return mean, (squares + gap * (2 * total + counts[:, None] * gap)).sum(0) / pixels
+    return scaling(torch.ones(channels, dtype=torch.float32, device="cpu"))
 
 
 def _job(z: Tensor, y: Tensor, epilogue: Epilogue) -> tuple[EpilogueJob, int]:
-    lines = y.shape[0] * y.shape[1]
-    lines_per_task = math.ceil(_PIXELS_PER_TASK / y.shape[2])
+    images, height, width, channels = y.shape
+    lines = images * height
+    lines_per_task = math.ceil(_VALUES_PER_TASK / (width * channels * epilogue.window**2))
     return EpilogueJob(maps(z), maps(y), epilogue, lines, lines_per_task), math.ceil(lines / lines_per_task)
 
 
@@ -68,7 +54,7 @@ def epilogue_forward(z: Tensor, epilogue: Epilogue, workspace: Workspace, quanti
 
 
 def sum_gradients(z: Tensor, dy: Tensor, epilogue: Epilogue, workspace: Workspace) -> Tensor:
-    """(tasks, 2, channels): the sums of g and of g * (z - centre), g being the gradient before ReLU and pooling."""
+    """(tasks, 2, channels): the sums of g and of g * (z - centre), g being the gradient of the normalised z."""
     job, tasks = _job(z, dy, epilogue)
     sums = workspace.empty(tasks, 2, z.shape[3])
     threads.run(kernels.sum_gradients, kernels.SumsJob(job, sums), tasks, workspace)
@@ -76,17 +62,11 @@ def sum_gradients(z: Tensor, dy: Tensor, epilogue: Epilogue, workspace: Workspac
 
 
 def epilogue_backward(
-    z: Tensor, dy: Tensor, epilogue: Epilogue, slope_and_offset: tuple[Tensor, ...] | None, workspace: Workspace
+    z: Tensor, dy: Tensor, epilogue: Epilogue, line: Tensor | None, workspace: Workspace
 ) -> tuple[Tensor, Any]:
-    """The gradient of `z`. Batch statistics add a straight line in z - centre to it; otherwise the sums come too."""
+    """The gradient of `z`. Batch statistics add a straight `line` in z - centre to it; otherwise the sums come too."""
     job, tasks = _job(z, dy, epilogue)
     dz = workspace.empty(*z.shape)
-    sums = None if slope_and_offset else workspace.empty(tasks, 2, z.shape[3])
-    slope, offset = slope_and_offset or (None, None)
-    threads.run(
-        kernels.epilogue_backward,
-        kernels.BackwardJob(job, sums, maps(dz), sums is None, slope, offset),
-        tasks,
-        workspace,
-    )
+    sums = workspace.empty(tasks, 2, z.shape[3]) if line is None else None
+    threads.run(kernels.epilogue_backward, kernels.BackwardJob(job, sums, maps(dz), line), tasks, workspace)
     return dz, sums

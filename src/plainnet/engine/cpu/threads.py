@@ -1,38 +1,33 @@
 """Run a kernel's tasks on PyTorch's own threads, through `torch_parallel_for` of its stable C interface.
 
-A second pool would fight PyTorch's for the cores, since idle OpenMP threads spin. Threads claim tasks as they come
-free, and no task's result depends on which thread ran it.
+A second pool would fight PyTorch's for the cores, since idle OpenMP threads spin.
 """
 
 import ctypes
 import sys
 from array import array
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 import torch
-from numba import types
 
-from plainnet.engine.cpu.jit import Kernel
 from plainnet.engine.cpu.memory import Workspace
-from plainnet.engine.cpu.simd import call_kernel, floats_at, take_ticket
-
-_NEXT_TASK, _NEXT_WORKER, _TASKS, _KERNEL, _JOB, _SCRATCH, _SCRATCH_SIZE = range(7)
-
-
-def _work(begin: int, end: int, words: Any) -> None:
-    scratch = floats_at(words[_SCRATCH]) + take_ticket(words, _NEXT_WORKER) * words[_SCRATCH_SIZE]
-    task = take_ticket(words, _NEXT_TASK)
-    while task < words[_TASKS]:
-        call_kernel(words[_KERNEL], words[_JOB], task, scratch)
-        task = take_ticket(words, _NEXT_TASK)
-
-
-_worker = Kernel(_work, types.void(types.int64, types.int64, types.CPointer(types.int64)))
+from plainnet.kernels.jit import Kernel
+from plainnet.kernels.worker import ADDRESS, FIRST_LAUNCH, NEXT_TASK, NEXT_WORKER, SCRATCH, SCRATCH_SIZE, TASKS, worker
 
 # Elsewhere a library's symbols are also found through any other that links it.
 _parallel_for = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__).torch_parallel_for
 _parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p]  # begin, end, grain, function, data
+
+
+class Launch(NamedTuple):
+    """Tasks 0 to `tasks` - 1 of a job. Each thread gets `scratch_size` floats of its own."""
+
+    kernel: Kernel
+    job: tuple[Any, ...]
+    tasks: int
+    scratch_size: int = 0
 
 
 @cache
@@ -44,8 +39,12 @@ def _append_words(job: tuple[Any, ...], words: list[int]) -> list[int]:
     for field in job:
         if isinstance(field, int):
             words.append(field)
+        elif field is None:
+            words.append(0)
+        elif isinstance(field, float):
+            words += array("q", array("d", [field]).tobytes())
         elif not isinstance(field, tuple):
-            words.append(0 if field is None else field.data_ptr())
+            words.append(field.data_ptr())
         elif _holds_only_integers(field.__class__):
             words += field
         else:
@@ -54,20 +53,30 @@ def _append_words(job: tuple[Any, ...], words: list[int]) -> list[int]:
 
 
 def run(kernel: Kernel, job: tuple[Any, ...], tasks: int, workspace: Workspace, scratch_size: int = 0) -> None:
-    """Call `kernel` for tasks 0 to `tasks` - 1. Each thread gets `scratch_size` floats of its own."""
-    threads = torch.get_num_threads() if tasks > 1 else 1
-    scratch = workspace.scratch(threads * scratch_size) if scratch_size else None
-    counters = (0, 0, tasks, kernel.code.address, 0, scratch, scratch_size)
-    words = array("q", _append_words(job, _append_words(counters, [])))
+    run_together([Launch(kernel, job, tasks, scratch_size)], workspace)
+
+
+def run_together(launches: Sequence[Launch], workspace: Workspace) -> None:
+    """For jobs that do not depend on each other. Tasks start in order, so small ones fill in behind large ones."""
+    if not launches:
+        return
+    words = [0] * FIRST_LAUNCH
+    for kernel, job, tasks, scratch_size in launches:
+        own = _append_words(job, [])
+        words[TASKS] += tasks
+        words[SCRATCH_SIZE] = max(words[SCRATCH_SIZE], scratch_size)
+        words += (words[TASKS], kernel.address, len(own), *own)
+    threads = torch.get_num_threads() if words[TASKS] > 1 else 1
+    if words[SCRATCH_SIZE]:
+        words[SCRATCH] = workspace.scratch(threads * words[SCRATCH_SIZE]).data_ptr()
+    packed = array("q", words)
     if workspace.launches is not None:
-        workspace.launches.append((words, threads))
-    start(words, threads)
+        workspace.launches.append((packed, threads))
+    start(packed, threads)
 
 
 def start(words: "array[int]", threads: int) -> None:
-    """`words` are the threads' counters and settings, and then the job."""
-    address = words.buffer_info()[0]
-    words[_NEXT_TASK] = words[_NEXT_WORKER] = 0
-    words[_JOB] = address + (_SCRATCH_SIZE + 1) * words.itemsize
-    if _parallel_for(0, threads, 1, _worker.code.address, address):
+    words[NEXT_TASK] = words[NEXT_WORKER] = 0
+    words[ADDRESS] = words.buffer_info()[0]
+    if _parallel_for(0, threads, 1, worker.address, words[ADDRESS]):
         raise RuntimeError("PyTorch could not start its threads.")

@@ -24,7 +24,11 @@ if LANES == 16 and "+avx512bw" in FEATURES:
 elif LANES == 8 and "+avx2" in FEATURES:
     INT16_PRODUCT = "avx512.vpdpwssd.256" if "+avxvnni" in FEATURES else "avx2.pmadd.wd"
 
+TERMS_PER_PREFETCH = 4 // VECTORS  # a small register tile leaves few instructions to spare
+
 PANEL = VECTORS * LANES
 """Output channels that one matrix product covers."""
 STRIP = 8 * LANES
 """Columns that one row of a sparse product covers: enough sums to hide each other's latency."""
+LINE = 16
+"""Floats in a line of the cache."""

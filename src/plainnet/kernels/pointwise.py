@@ -1,11 +1,12 @@
-"""Kernels for what follows a convolution: batch norm, ReLU and 2x2 max pooling, forward and backward."""
+"""Kernels for what follows a convolution: batch norm, ReLU or tanh, and 2x2 max pooling, forward and backward."""
 
 from typing import Any, NamedTuple
 
-from plainnet.engine.cpu.jit import helper, kernel
-from plainnet.engine.cpu.simd import Floats, Vector, load, multiply_add, splat, store, where_above
-from plainnet.engine.cpu.target import LANES
-from plainnet.engine.cpu.ties import repeats
+from plainnet.kernels.constants import RELU, TANH
+from plainnet.kernels.jit import helper, kernel
+from plainnet.kernels.simd import Floats, Vector, is_given, load, multiply_add, splat, store, where_above
+from plainnet.kernels.target import LANES
+from plainnet.kernels.ties import repeats
 
 
 class Maps(NamedTuple):
@@ -18,12 +19,12 @@ class Maps(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """y = pool(relu((z - centre) * scale + shift)), with a centre, scale and shift for each channel."""
+    """y = pool(activation((z - centre) * scale + shift))."""
 
-    centre: Floats
-    scale: Floats
-    shift: Floats
-    relu: int
+    table: Floats
+    """Rows with a value for each channel: the centre, the scale and the shift."""
+    channels: int
+    activation: int
     window: int
     """The side of the pooling window: 2, or 1 for none."""
 
@@ -34,15 +35,19 @@ def pixel(maps: Maps, image: int, row: int, column: int) -> Floats:
 
 
 @helper
-def select(epilogue: Epilogue, channel: int, z: Floats, row: int, column: int) -> tuple[Vector, Vector, Vector]:
+def norm_of(epilogue: Epilogue, channel: int) -> tuple[Vector, Vector, Vector]:
+    start = epilogue.table + channel
+    return load(start), load(start + epilogue.channels), load(start + 2 * epilogue.channels)
+
+
+@helper
+def select(norm: tuple[Vector, ...], window: int, z: Floats, row: int, column: int) -> tuple[Vector, Vector, Vector]:
     """The largest normalised value in the window at `z`, its z - centre, and its place (0 to 3; the first of ties)."""
-    centre = load(epilogue.centre + channel)
-    scale = load(epilogue.scale + channel)
-    shift = load(epilogue.shift + channel)
+    centre, scale, shift = norm
     centred = load(z) - centre
     place = splat(0)
     best = multiply_add(centred, scale, shift)
-    if epilogue.window == 2:
+    if window == 2:
         for other in range(1, 4):
             other_centred = load(z + (other // 2 * row + other % 2 * column)) - centre
             value = multiply_add(other_centred, scale, shift)
@@ -53,57 +58,46 @@ def select(epilogue: Epilogue, channel: int, z: Floats, row: int, column: int) -
 
 
 @helper
-def through_relu(epilogue: Epilogue, value: Vector, passed: Vector) -> Vector:
-    """`passed` where ReLU lets `value` through, else zero."""
-    return where_above(value, splat(0), passed, splat(0)) if epilogue.relu else passed
+def clamp(value: Vector, most: float) -> Vector:
+    """To plus or minus `most`. A NaN stays."""
+    floored = where_above(value, splat(-most), value, splat(-most))
+    return where_above(splat(0) - floored, splat(-most), floored, splat(most))
 
 
 @helper
-def epilogue_pixel(epilogue: Epilogue, first: int, channels: int, z: Floats, row: int, column: int, y: Floats) -> None:
-    """One output pixel, for `channels` channels of which the first is channel `first` of the layer."""
-    for c in range(0, channels, LANES):
-        best, _, _ = select(epilogue, first + c, z + c, row, column)
-        store(y + c, through_relu(epilogue, best, best))
+def tanh(value: Vector) -> Vector:
+    """Lambert's continued fraction gives tanh(x / 4) as p / q. Then tanh 2x = 2 p q / (p^2 + q^2), twice."""
+    x = clamp(value, 10) * splat(1 / 4)  # from there on, float32 rounds it to 1
+    s = x * x
+    p = x * (splat(1) + s * (splat(5 / 39) + s * (splat(2 / 715) + s * splat(1 / 135135))))
+    q = splat(1) + s * (splat(6 / 13) + s * (splat(10 / 429) + s * splat(4 / 19305)))
+    for _ in range(2):
+        p, q = (p + p) * q, multiply_add(p, p, q * q)
+    return clamp(p / q, 1)
+
+
+@helper
+def activate(activation: int, value: Vector) -> Vector:
+    if activation == RELU:
+        return where_above(value, splat(0), value, splat(0))
+    return tanh(value) if activation == TANH else value
+
+
+@helper
+def before_activation(activation: int, value: Vector, gradient: Vector) -> Vector:
+    """The gradient of `value`, from that of its activation."""
+    if activation == RELU:
+        return where_above(value, splat(0), gradient, splat(0))
+    if activation == TANH:
+        y = tanh(value)
+        return gradient * (splat(1) - y * y)
+    return gradient
 
 
 @helper
 def clear(start: Floats, count: int) -> None:
     for index in range(0, count, LANES):
         store(start + index, splat(0))
-
-
-class MomentsJob(NamedTuple):
-    z: Floats
-    pixels: int
-    channels: int
-    pixels_per_task: int
-    moments: Floats
-    """(tasks, 3, channels): a rough mean, and the sums of the differences from it and of their squares."""
-
-
-@kernel(MomentsJob)
-def measure_moments(jobs: Any, task: int, scratch: Floats) -> None:
-    job = jobs[0]
-    channels = job.channels
-    first = task * job.pixels_per_task
-    count = min(job.pixels_per_task, job.pixels - first)
-    z = job.z + first * channels
-    moments = job.moments + task * 3 * channels
-    clear(moments, 3 * channels)
-    for index in range(count):
-        for c in range(0, channels, LANES):
-            store(moments + c, load(moments + c) + load(z + (index * channels + c)))
-    for c in range(0, channels, LANES):  # a second pass, from the cache, so that a large mean cannot cancel
-        mean = load(moments + c) * splat(1 / count)
-        total = splat(0)
-        squares = splat(0)
-        for index in range(count):
-            difference = load(z + (index * channels + c)) - mean
-            total = total + difference
-            squares = multiply_add(difference, difference, squares)
-        store(moments + c, mean)
-        store(moments + (channels + c), total)
-        store(moments + (2 * channels + c), squares)
 
 
 class EpilogueJob(NamedTuple):
@@ -151,7 +145,9 @@ def epilogue_forward(jobs: Any, task: int, scratch: Floats) -> None:
         for column in range(y.width):
             source = pixel(z, image, row * window, column * window)
             target = pixel(y, image, row, column)
-            epilogue_pixel(job.epilogue, 0, z.channels, source, z.width * z.channels, z.channels, target)
+            for c in range(0, z.channels, LANES):
+                best, _, _ = select(norm_of(job.epilogue, c), window, source + c, z.width * z.channels, z.channels)
+                store(target + c, activate(job.epilogue.activation, best))
             if window == 2:
                 restore_ties(source, z.width * z.channels, z.channels, quantised)
 
@@ -159,7 +155,7 @@ def epilogue_forward(jobs: Any, task: int, scratch: Floats) -> None:
 class SumsJob(NamedTuple):
     layer: EpilogueJob
     sums: Floats
-    """(tasks, 2, channels): the sums of g and of g * (z - centre), g being the gradient before ReLU and pooling."""
+    """(tasks, 2, channels): the sums of g and of g * (z - centre), g being the gradient of the normalised z."""
 
 
 @helper
@@ -183,8 +179,10 @@ def sum_gradients(jobs: Any, task: int, scratch: Floats) -> None:
             source = pixel(z, image, row * epilogue.window, column * epilogue.window)
             incoming = pixel(dy, image, row, column)
             for c in range(0, channels, LANES):
-                best, centred, _ = select(epilogue, c, source + c, z.width * channels, channels)
-                g = through_relu(epilogue, best, load(incoming + c))
+                best, centred, _ = select(
+                    norm_of(epilogue, c), epilogue.window, source + c, z.width * channels, channels
+                )
+                g = before_activation(epilogue.activation, best, load(incoming + c))
                 add_to_sums(sums + c, channels, g, centred)
 
 
@@ -197,18 +195,17 @@ class BackwardJob(NamedTuple):
     layer: EpilogueJob
     sums: Floats
     dz: Maps
-    batch_statistics: int
-    slope: Floats
-    offset: Floats
+    line: Floats
+    """Rows of the slope and the offset, under batch statistics."""
 
 
 @helper
 def store_gradient(job: BackwardJob, image: int, row: int, column: int, c: int, g: Vector) -> None:
-    epilogue = job.layer.epilogue
-    dz = g * load(epilogue.scale + c)
-    if job.batch_statistics:
-        centred = load(pixel(job.layer.z, image, row, column) + c) - load(epilogue.centre + c)
-        dz = dz + multiply_add(centred, load(job.slope + c), load(job.offset + c))
+    centre, scale, _ = norm_of(job.layer.epilogue, c)
+    dz = g * scale
+    if is_given(job.line):
+        centred = load(pixel(job.layer.z, image, row, column) + c) - centre
+        dz = dz + multiply_add(centred, load(job.line + c), load(job.line + (job.dz.channels + c)))
     store(pixel(job.dz, image, row, column) + c, dz)
 
 
@@ -222,16 +219,18 @@ def epilogue_backward(jobs: Any, task: int, scratch: Floats) -> None:
     channels = z.channels
     zero = splat(0)
     sums = job.sums + task * 2 * channels
-    clear(sums, 0 if job.batch_statistics else 2 * channels)
+    clear(sums, 0 if is_given(job.line) else 2 * channels)
     for line in lines_of(job.layer, task):
         image, row = divmod(line, dy.height)
         for column in range(dy.width):
             source = pixel(z, image, row * window, column * window)
             incoming = pixel(dy, image, row, column)
             for c in range(0, channels, LANES):
-                best, centred, place = select(epilogue, c, source + c, z.width * channels, channels)
-                g = through_relu(epilogue, best, load(incoming + c))
-                if not job.batch_statistics:
+                best, centred, place = select(
+                    norm_of(epilogue, c), epilogue.window, source + c, z.width * channels, channels
+                )
+                g = before_activation(epilogue.activation, best, load(incoming + c))
+                if not is_given(job.line):
                     add_to_sums(sums + c, channels, g, centred)
                 if window == 1:
                     store_gradient(job, image, row, column, c, g)

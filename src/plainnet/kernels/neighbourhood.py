@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from plainnet.engine.cpu.jit import helper, kernel
-from plainnet.engine.cpu.microkernels import prefetch
-from plainnet.engine.cpu.pointwise_kernels import Maps, clear, pixel
-from plainnet.engine.cpu.simd import Floats, Vector, load, splat, square_root, store, where_above
-from plainnet.engine.cpu.target import LANES
-from plainnet.engine.cpu.ties import repeats
+from plainnet.kernels.jit import helper, kernel
+from plainnet.kernels.microkernels import prefetch
+from plainnet.kernels.pointwise import Maps, clear, pixel
+from plainnet.kernels.simd import Floats, Vector, load, splat, square_root, store, where_above
+from plainnet.kernels.target import LANES
+from plainnet.kernels.ties import repeats
 
 PIXELS_PER_TASK = 32
 

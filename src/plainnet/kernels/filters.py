@@ -2,16 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from plainnet.engine.cpu.jit import helper, kernel
-from plainnet.engine.cpu.microkernels import Grid, transform, transpose
-from plainnet.engine.cpu.products import Prefetch
-from plainnet.engine.cpu.quantise import pairs_in, quantise
-from plainnet.engine.cpu.simd import Floats
-from plainnet.engine.cpu.target import LANES, PANEL
-from plainnet.engine.cpu.tiles import RUN, SQUARE, SQUARES, Plan, panel_width, positions
-
-transform_filter = transform(lambda scheme: scheme.filter, Grid)
-transform_filter_gradient = transform(lambda scheme: scheme.filter.T, Grid)
+from plainnet.kernels.jit import helper, kernel
+from plainnet.kernels.microkernels import Grid, transpose
+from plainnet.kernels.products import Prefetch
+from plainnet.kernels.quantise import pairs_in, quantise
+from plainnet.kernels.simd import Floats, call
+from plainnet.kernels.target import LANES, PANEL
+from plainnet.kernels.tiles import RUN, SQUARE, SQUARES, Plan, panel_width, positions
+from plainnet.kernels.transforms import FromGrid
 
 
 class Weights(NamedTuple):
@@ -55,37 +53,48 @@ class FiltersJob(NamedTuple):
     weights: Weights
     backward: int
     filters: Floats
+    first_panel: int
+    first_input: int
+    """Those with which `filters` begins."""
 
 
 @helper
-def transform_panel(job: FiltersJob, panel: int, start: int, filters: Floats, staging: Floats) -> None:
-    """One panel of filters, for the span of input channels that begins at `start`."""
-    plan = job.plan
-    floats = staging + SQUARES
+def runs_in(plan: Plan) -> tuple[int, int]:
+    """The input channels in a task of `prepare_filters`, and how many such tasks a panel has."""
+    length = min(plan.span, RUN)
+    return length, -(-plan.inputs // length)
+
+
+@kernel(FiltersJob)
+def prepare_filters(jobs: Any, task: int, scratch: Floats) -> None:
+    plan, weights, backward, start, first_panel, first_input = jobs[0]
+    length, runs = runs_in(plan)
+    panel, run = divmod(task, runs)
+    first = run * length
+    channels = min(length, plan.inputs - first)
+    filters = start + (panel - first_panel) * plan.points**2 * plan.filter_step
+    floats = scratch + SQUARES
     floats_step = (RUN + 1) * LANES
-    stop = min(start + plan.span, plan.inputs)
-    for first in range(start, stop, RUN):
-        channels = min(RUN, stop - first)
-        for lane in range(0, panel_width(plan, panel), LANES):
-            for channel in range(0, channels, LANES):
-                source = gather_square(plan, job.weights, job.backward, panel * PANEL + lane, first + channel, staging)
-                if plan.quantised:
-                    target = positions(plan, floats + channel * LANES, floats_step, LANES)
-                    count = LANES
-                else:
-                    corner = filters + ((first + channel - start) * PANEL + lane)
-                    target = positions(plan, corner, plan.filter_step, PANEL)
-                    count = min(LANES, channels - channel)
-                transform_filter(plan.scheme, source, target, count)
-            for position in range(plan.points**2 if plan.quantised else 0):
-                run = filters + (position * plan.filter_step + first // RUN * (RUN // 2 + 1) * PANEL + lane)
-                padded = -(-channels // LANES) * LANES
-                quantise(floats + position * floats_step, LANES, padded, run, PANEL, pairs_in(channels), False)
+    for lane in range(0, panel_width(plan, panel), LANES):
+        for channel in range(0, channels, LANES):
+            source = gather_square(plan, weights, backward, panel * PANEL + lane, first + channel, scratch)
+            if plan.quantised:
+                target = positions(plan, floats + channel * LANES, floats_step, LANES)
+                count = LANES
+            else:
+                corner = filters + ((first + channel - first_input) * PANEL + lane)
+                target = positions(plan, corner, plan.filter_step, PANEL)
+                count = min(LANES, channels - channel)
+            call(plan.transform_filter, FromGrid(source, target), count, scratch)
+        for position in range(plan.points**2 if plan.quantised else 0):
+            pairs = filters + (position * plan.filter_step + run * (RUN // 2 + 1) * PANEL + lane)
+            padded = -(-channels // LANES) * LANES
+            quantise(floats + position * floats_step, LANES, padded, pairs, PANEL, pairs_in(channels), False)
 
 
 @helper
 def next_span(job: FiltersJob, panel: int, start: int) -> Prefetch:
-    """The weights that `transform_panel` will read for the span at `start`."""
+    """The weights that `prepare_filters` will read for the span at `start`."""
     plan = job.plan
     weights = job.weights
     cells = plan.taps**2
@@ -102,23 +111,17 @@ def next_span(job: FiltersJob, panel: int, start: int) -> Prefetch:
         channels = width
     corner = filter_square(plan, weights, first_filter, first_channel)[0]
     row = weights.channels * cells
-    return Prefetch(corner, -(-channels * cells // plan.span), row, 0 if weights.channels_last else filters)
+    return Prefetch(corner, channels * cells, row, 0 if weights.channels_last else filters)
 
 
 @helper
 def restore_panel(plan: Plan, sums: Floats, panel: int, gradient: Weights, staging: Floats) -> None:
-    """The transpose of `transform_panel`."""
+    """The transpose of `prepare_filters`."""
     for lane in range(0, panel_width(plan, panel), LANES):
         for first_input in range(0, plan.inputs, LANES):
             start, run_step, tap, channel = filter_square(plan, gradient, panel * PANEL + lane, first_input)
             source = positions(plan, sums + (first_input * PANEL + lane), plan.filter_step, PANEL)
             target = Grid(staging, plan.taps * tap, tap, channel)
-            transform_filter_gradient(plan.scheme, source, target, min(LANES, plan.inputs - first_input))
+            call(plan.transform_filter, FromGrid(source, target), min(LANES, plan.inputs - first_input), staging)
             for run in range(plan.taps**2):
                 transpose(staging + run * SQUARE, LANES, start + run * run_step, gradient.channels * plan.taps**2)
-
-
-@kernel(FiltersJob)
-def prepare_filters(jobs: Any, panel: int, scratch: Floats) -> None:
-    job = jobs[0]
-    transform_panel(job, panel, 0, job.filters + panel * job.plan.points**2 * job.plan.filter_step, scratch)

@@ -1,4 +1,4 @@
-"""Vectors and pointers for Numba, which has neither. With `microkernels`, this is all of the engine's LLVM."""
+"""Vectors and pointers for Numba, which has neither. With `microkernels` and `transforms`, this is all of the LLVM."""
 
 import operator
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from plainnet.engine.cpu.target import INT16_PRODUCT, LANES
+from plainnet.kernels.target import INT16_PRODUCT, LANES
 
 type Floats = Any
 """A float32 tensor in Python, and a pointer to its first element in a kernel."""
@@ -38,17 +38,24 @@ class _VectorModel(models.PrimitiveModel):
 
 
 def instruction(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Make `emit(builder, *values)`, which writes LLVM, callable from kernels with this signature."""
+    """Make `emit(builder, *values)`, which writes LLVM, callable from kernels with this signature.
+
+    A parameter of `int` takes a constant, which `emit` gets as a Python number. One of `Any` takes any type.
+    """
 
     def define(emit: Callable[..., Any]) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
-            given = zip(cgutils.unpack_tuple(builder, packed[0]), signature.args[0], parameters, strict=True)
-            return emit(builder, *(context.cast(builder, *argument) for argument in given))
-
         def resolve(context: Any, *arguments: Any) -> Any:
+            def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+                def as_asked(value: Any, given: Any, asked: Any) -> Any:
+                    if asked is int:
+                        return given.literal_value
+                    return value if asked is Any else context.cast(builder, value, given, asked)
+
+                return emit(builder, *map(as_asked, cgutils.unpack_tuple(builder, packed[0]), arguments, parameters))
+
             return result(types.StarArgTuple.from_types(arguments)), generate
 
-        return intrinsic(resolve)
+        return intrinsic(prefer_literal=int in parameters)(resolve)
 
     return define
 
@@ -155,8 +162,17 @@ def take_ticket(builder: Any, counters: Any, index: Any) -> Any:
     return builder.atomic_rmw("add", builder.gep(counters, [index]), INT64(1), "monotonic")
 
 
-@instruction(types.void, types.int64, types.int64, types.int64, floats_type)
-def call_kernel(builder: Any, address: Any, job: Any, task: Any, scratch: Any) -> None:
+@instruction(types.boolean, floats_type)
+def is_given(builder: Any, pointer: Any) -> Any:
+    """False for what was None in Python."""
+    return cgutils.is_not_null(builder, pointer)
+
+
+@instruction(types.void, types.int64, Any, types.int64, floats_type)
+def call(builder: Any, address: Any, job: Any, task: Any, scratch: Any) -> None:
+    """Do a task of the kernel at `address`. `job` is the job itself, or its address."""
+    if job.type != INT64:
+        job = builder.ptrtoint(cgutils.alloca_once_value(builder, job), INT64)
     kind = ir.FunctionType(ir.VoidType(), [INT64, INT64, scratch.type])
     builder.call(builder.inttoptr(address, kind.as_pointer()), [job, task, scratch])
 

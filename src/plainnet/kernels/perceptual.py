@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from plainnet.engine.cpu.jit import helper, kernel
-from plainnet.engine.cpu.pointwise_kernels import Maps, clear, pixel
-from plainnet.engine.cpu.simd import (
+from plainnet.kernels.constants import SHORTEST, SMALLEST_ENERGY, WINDOW
+from plainnet.kernels.jit import helper, kernel
+from plainnet.kernels.pointwise import Maps, clear, pixel
+from plainnet.kernels.simd import (
     Floats,
     Vector,
     load,
@@ -15,8 +16,7 @@ from plainnet.engine.cpu.simd import (
     sum_across,
     where_above,
 )
-from plainnet.engine.cpu.target import LANES
-from plainnet.engine.perceptual import SHORTEST, SMALLEST_ENERGY, WINDOW
+from plainnet.kernels.target import LANES
 
 PIXELS_PER_TASK = 256
 

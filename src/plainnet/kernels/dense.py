@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from plainnet.engine.cpu.jit import helper, kernel
-from plainnet.engine.cpu.microkernels import add_weighted_rows, prefetch, transpose
-from plainnet.engine.cpu.pointwise_kernels import clear
-from plainnet.engine.cpu.simd import Floats, load, load_int16, multiply_add, splat, store
-from plainnet.engine.cpu.target import LANES, STRIP
+from plainnet.kernels.jit import helper, kernel
+from plainnet.kernels.microkernels import add_weighted_rows, prefetch, transpose
+from plainnet.kernels.pointwise import clear
+from plainnet.kernels.simd import Floats, load, load_int16, multiply_add, splat, store
+from plainnet.kernels.target import LANES, STRIP
 
 TERMS = 64
 """Rows of the right matrix that stay in the first-level cache while every left row takes from them."""

@@ -6,8 +6,8 @@ Cauchy-Schwarz inequality no partial sum of two such runs passes (LENGTH + round
 Two int16 share the place of one float: term i and term i + half. A vector of scales follows the last pair.
 """
 
-from plainnet.engine.cpu.jit import helper
-from plainnet.engine.cpu.simd import (
+from plainnet.kernels.jit import helper
+from plainnet.kernels.simd import (
     Floats,
     Vector,
     all_between,
@@ -20,7 +20,7 @@ from plainnet.engine.cpu.simd import (
     sum_across,
     where_above,
 )
-from plainnet.engine.cpu.target import LANES
+from plainnet.kernels.target import LANES
 
 LENGTH = 32_000
 FEWEST_QUANTISED_TERMS = 32

@@ -5,10 +5,10 @@ Winograd rounds each place of a tile differently. A tolerance on single values w
 by chance, so whole pixels are compared.
 """
 
-from plainnet.engine.cpu.jit import helper
-from plainnet.engine.cpu.quantise import FEWEST_QUANTISED_TERMS
-from plainnet.engine.cpu.simd import Floats, count_above, load, multiply_add, splat, sum_across
-from plainnet.engine.cpu.target import INT16_PRODUCT, LANES
+from plainnet.kernels.jit import helper
+from plainnet.kernels.quantise import FEWEST_QUANTISED_TERMS
+from plainnet.kernels.simd import Floats, count_above, load, multiply_add, splat, sum_across
+from plainnet.kernels.target import INT16_PRODUCT, LANES
 
 # What several layers add up to, with a margin.
 _FLOAT32_ROUNDING = 2e-5
