@@ -24,8 +24,9 @@ def make_trainer(data: Path, **options: object) -> Trainer:
     return Trainer(setup, images, RunFolder(data / "never written"), Interruptions())
 
 
-def our_steps(trainer: Trainer) -> Iterator[int]:
+def our_steps(trainer: Trainer, factor: float = 0.01) -> Iterator[int]:
+    """At this share of the full rates."""
     for epoch in itertools.count():
         for batch in trainer.batches.epoch(epoch):
-            trainer.step(batch, 0.01)
+            trainer.step(batch, factor)
             yield batch.whole

@@ -237,6 +237,7 @@ class _TakeLayers(TorchFunctionMode):
 
     def _dense(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         verdict = worth.dense_gains(x, weight, self.executor.frozen)
+        self.executor.uses += worth.depends_on_zeros(x, weight)  # then it says nothing of other inputs of this shape
         if tell := watcher.get():
             tell([self.owner, weight], verdict)
         return self.executor.run_dense(x, weight, bias) if verdict else None

@@ -70,6 +70,10 @@ def gains(steps: Sequence[Step], x: Tensor, unpacks: bool) -> bool:
     return saved > cost + _PER_VALUE_PACKED * math.prod(layout.shape) * unpacks
 
 
+def depends_on_zeros(x: Tensor, weight: Tensor) -> bool:
+    return weight.numel() >= FEWEST_DENSE_WEIGHTS and len(x) > _MOST_ROWS_BOUND_BY_MEMORY
+
+
 def dense_gains(x: Tensor, weight: Tensor, frozen: bool) -> bool:
     """The kernels read fewer weights, and skip zero inputs. Where neither counts, PyTorch's product is the quicker."""
     if weight.numel() < FEWEST_DENSE_WEIGHTS:
@@ -77,4 +81,4 @@ def dense_gains(x: Tensor, weight: Tensor, frozen: bool) -> bool:
     if len(x) <= _FEW_ROWS:
         is_trained = torch.is_grad_enabled() and weight.requires_grad
         return frozen or (is_trained and weight.numel() > 4 * FEWEST_DENSE_WEIGHTS)
-    return len(x) <= _MOST_ROWS_BOUND_BY_MEMORY or int(x.count_nonzero()) < _MOST_NONZERO * x.numel()
+    return not depends_on_zeros(x, weight) or int(x.count_nonzero()) < _MOST_NONZERO * x.numel()

@@ -160,11 +160,12 @@ class ActiveRowsJob(NamedTuple):
     """(depth, columns), the columns being whole vectors."""
     in_int16: int
     sums: Floats
-    """(tasks, rows, columns)."""
+    """(parts of the depth, rows, columns)."""
     rows: int
     depth: int
     columns: int
     depth_per_task: int
+    columns_per_task: int
 
 
 @helper
@@ -180,10 +181,13 @@ def next_active(job: ActiveRowsJob, start: int, stop: int) -> int:
 def add_active_rows(jobs: Any, task: int, scratch: Floats) -> None:
     job = jobs[0]
     columns = job.columns
-    stop = min((task + 1) * job.depth_per_task, job.depth)
-    sums = job.sums + task * job.rows * columns
-    term = next_active(job, task * job.depth_per_task, stop)
-    clear(sums, job.rows * columns)
+    part, strip = divmod(task, -(-columns // job.columns_per_task))
+    stop = min((part + 1) * job.depth_per_task, job.depth)
+    own = range(strip * job.columns_per_task, min((strip + 1) * job.columns_per_task, columns), LANES)
+    sums = job.sums + part * job.rows * columns
+    term = next_active(job, part * job.depth_per_task, stop)
+    for row in range(job.rows):
+        clear(sums + (row * columns + own.start), own.stop - own.start)
     while term < stop:
         following = next_active(job, term + 1, stop)
         source = job.weights + (term * columns >> job.in_int16)
@@ -191,7 +195,7 @@ def add_active_rows(jobs: Any, task: int, scratch: Floats) -> None:
         for row in range(job.rows):
             factor = splat(job.x[row * job.depth + term])
             target = sums + row * columns
-            for column in range(0, columns, LANES):
+            for column in range(own.start, own.stop, LANES):
                 prefetch(later + (column >> job.in_int16))
                 weight = load_int16(source + column // 2) if job.in_int16 else load(source + column)
                 store(target + column, multiply_add(factor, weight, load(target + column)))

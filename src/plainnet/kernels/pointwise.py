@@ -8,6 +8,8 @@ from plainnet.kernels.simd import Floats, Vector, is_given, load, multiply_add, 
 from plainnet.kernels.target import LANES
 from plainnet.kernels.ties import repeats
 
+VALUES_PER_SUM = 2048
+
 
 class Maps(NamedTuple):
     """A batch of feature maps, (images, height, width, channels), with channels padded to whole vectors."""
@@ -244,3 +246,21 @@ def epilogue_backward(jobs: Any, task: int, scratch: Floats) -> None:
             for z_column in range(dy.width * window if z_row < dy.height * window else 0, z.width):
                 for c in range(0, channels, LANES):
                     store_gradient(job, image, z_row, z_column, c, zero)
+
+
+class PartsJob(NamedTuple):
+    parts: Floats
+    how_many: int
+    size: int
+    total: Floats
+
+
+@kernel(PartsJob)
+def add_parts(jobs: Any, task: int, scratch: Floats) -> None:
+    """Always in the same order."""
+    parts, count, size, total = jobs[0]
+    earlier = parts
+    for part in range(1, count):
+        for index in range(task * VALUES_PER_SUM, min((task + 1) * VALUES_PER_SUM, size), LANES):
+            store(total + index, load(earlier + index) + load(parts + (part * size + index)))
+        earlier = total

@@ -2,7 +2,7 @@
 
 import sys
 
-from plainnet.kernels import dense, filters, finish, norm, packing, pointwise, tiles, winograd
+from plainnet.kernels import balance, dense, filters, finish, norm, packing, pointwise, tiles, winograd
 from plainnet.kernels.head_start import done_marker
 from plainnet.kernels.jit import Kernel
 from plainnet.kernels.products import multiply
@@ -30,6 +30,8 @@ _INFERENCE = [
     dense.multiply_matrices,
     dense.list_entries,
     worker,
+    dense.add_active_rows,
+    pointwise.add_parts,
     packing.fold_rows,
     packing.transpose_strip,
     norm.fill_table,
@@ -45,7 +47,7 @@ _TRAINING = [
     multiply(False, True, VECTORS),
     pointwise.sum_gradients,
     norm.join_gradients,
-    winograd.add_parts,
+    balance.find_uneven,
     transform_windows(OUTPUT_GRADIENT, USUAL),
     transform_grids(FILTER_GRADIENT, USUAL),
 ]

@@ -13,7 +13,7 @@ from plainnet.kernels.microkernels import Grid
 from plainnet.kernels.pointwise import Maps
 from plainnet.kernels.products import Prefetch, ProductJob, Shape, spread
 from plainnet.kernels.quantise import quantise_tiles
-from plainnet.kernels.simd import Floats, call, load, store
+from plainnet.kernels.simd import Floats, call
 from plainnet.kernels.target import LANES, PANEL
 from plainnet.kernels.tiles import (
     PatchesJob,
@@ -28,8 +28,6 @@ from plainnet.kernels.tiles import (
     window,
 )
 from plainnet.kernels.transforms import FromWindow
-
-VALUES_PER_SUM = 4096
 
 
 @helper
@@ -152,21 +150,3 @@ def correlate(jobs: Any, task: int, scratch: Floats) -> None:
             call(multiplier(plan, panel), job, 0, scratch)
             if block + 1 == blocks.stop:
                 restore_panel(plan, sums.start, panel, own_gradient, scratch)
-
-
-class PartsJob(NamedTuple):
-    parts: Floats
-    how_many: int
-    size: int
-    total: Floats
-
-
-@kernel(PartsJob)
-def add_parts(jobs: Any, task: int, scratch: Floats) -> None:
-    """Always in the same order."""
-    parts, count, size, total = jobs[0]
-    earlier = parts
-    for part in range(1, count):
-        for index in range(task * VALUES_PER_SUM, min((task + 1) * VALUES_PER_SUM, size), LANES):
-            store(total + index, load(earlier + index) + load(parts + (part * size + index)))
-        earlier = total

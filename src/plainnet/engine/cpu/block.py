@@ -24,15 +24,20 @@ def run_block(x: Tensor, block: Block, resources: Resources) -> Tensor:
     tracked = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
     if tracked or uses_batch_statistics(block.norm):
         return _TrackedBlock.apply(*inputs, block, resources)
-    # Nothing needs z, so each tile is finished before it leaves the cache.
-    epilogue = _epilogue(block, inputs[2:], None, resources.workspace)
+    return _finished(x, block, inputs[2:], resources)
+
+
+@threads.queued
+def _finished(x: Tensor, block: Block, vectors: Any, resources: Resources) -> Tensor:
+    """Nothing needs z, so each tile is finished before it leaves the cache."""
+    epilogue = _epilogue(block, vectors, None, resources.workspace)
     y = convolve(x, block, resources, epilogue, tracked=False)
     resources.workspace.keep((epilogue, [*(resources.prepared or {}).values()]))
     return y
 
 
 def _epilogue(block: Block, vectors: Any, moments: Tensor | None, workspace: Workspace) -> Epilogue:
-    """The bias and batch norm as one centre, scale and shift. Given the batch's `moments`, this takes its statistics."""
+    """The bias and batch norm as one centre, scale and shift. The batch's `moments` outrank stored statistics."""
     norm = block.norm
     running: tuple[Any, Any] = None, None
     momentum = 0.0
@@ -46,9 +51,9 @@ def _epilogue(block: Block, vectors: Any, moments: Tensor | None, workspace: Wor
     padded = pointwise.padded(channels)
     table = workspace.empty(4, padded)
     parameters = Vectors(*(vector if vector is None else vector.contiguous() for vector in vectors))
-    batch = moments, 0 if moments is None else moments.shape[0]
+    blocks = 0 if moments is None else moments.shape[0]
     eps = 0.0 if norm is None else float(norm.eps)
-    job = NormJob(channels, padded, parameters, *batch, *running, eps, momentum, table)
+    job = NormJob(channels, padded, parameters, moments, blocks, *running, eps, momentum, table)
     threads.run(fill_table, job, padded // LANES, workspace)
     return Epilogue(table, padded, block.activation, window=2 if block.pool else 1)
 
@@ -57,6 +62,7 @@ class _TrackedBlock(torch.autograd.Function):
     """Keeps x and z. The backward pass finds the activation's slope and the pool's choices again from z."""
 
     @staticmethod
+    @threads.queued
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *inputs, block, resources = arguments
         x, weight, *vectors = inputs
@@ -84,28 +90,37 @@ class _TrackedBlock(torch.autograd.Function):
         z, *inputs = ctx.saved_tensors
         if needs_pytorch(dy):
             return *_gradients_by_pytorch(ctx, inputs, dy), None, None
-        block = ctx.block
-        epilogue = ctx.epilogue
-        workspace = ctx.resources.workspace
-        needs_x, needs_weight, *needs_vectors = ctx.needs_input_grad[:5]
-        dz = dy = dy.contiguous()
-        channels = block.weight.shape[0]
-        vectors = Vectors(*(z.new_empty(channels) if needed else None for needed in needs_vectors))
+        x, weight = inputs[:2]
+        dx, dw, vectors = _gradients(ctx, x, z, dy.contiguous())
+        if dw is not None and dw.shape != weight.shape:
+            dw = dw[: weight.shape[0], : weight.shape[1]].clone()
+        return dx, dw, *vectors, None, None
 
-        def join(sums: Tensor, line: Tensor | None) -> None:
-            parts, _, padded = sums.shape
-            job = GradientsJob(channels, padded, epilogue.table, sums, parts, math.prod(z.shape[:3]), vectors, line)
-            threads.run(join_gradients, job, padded // LANES, workspace)
 
-        if ctx.from_batch:
-            join(pointwise.sum_gradients(z, dy, epilogue, workspace), line := workspace.empty(2, epilogue.channels))
-            if needs_x or needs_weight:
-                dz, _ = pointwise.epilogue_backward(z, dy, epilogue, line, workspace)
-        elif block.norm is not None or block.activation != LINEAR or block.pool or any(needs_vectors):
-            dz, sums = pointwise.epilogue_backward(z, dy, epilogue, None, workspace)
-            if any(needs_vectors):
-                join(sums, None)
-        return *gradients(inputs[0], dz, block, ctx.resources, needs_x, needs_weight), *vectors, None, None
+@threads.queued
+def _gradients(ctx: Any, x: Tensor, z: Tensor, dy: Tensor) -> tuple[Tensor | None, Tensor | None, Vectors]:
+    block = ctx.block
+    epilogue = ctx.epilogue
+    workspace = ctx.resources.workspace
+    needs_x, needs_weight, *needs_vectors = ctx.needs_input_grad[:5]
+    channels = block.weight.shape[0]
+    vectors = Vectors(*(z.new_empty(channels) if needed else None for needed in needs_vectors))
+
+    def join(sums: Tensor, line: Tensor | None) -> None:
+        parts, _, padded = sums.shape
+        job = GradientsJob(channels, padded, epilogue.table, sums, parts, math.prod(z.shape[:3]), vectors, line)
+        threads.run(join_gradients, job, padded // LANES, workspace)
+
+    dz = dy
+    if ctx.from_batch:
+        join(pointwise.sum_gradients(z, dy, epilogue, workspace), line := workspace.empty(2, epilogue.channels))
+        if needs_x or needs_weight:
+            dz, _ = pointwise.epilogue_backward(z, dy, epilogue, line, workspace)
+    elif block.norm is not None or block.activation != LINEAR or block.pool or any(needs_vectors):
+        dz, sums = pointwise.epilogue_backward(z, dy, epilogue, None, workspace)
+        if any(needs_vectors):
+            join(sums, None)
+    return *gradients(x, dz, block, ctx.resources, needs_x, needs_weight), vectors
 
 
 def _gradients_by_pytorch(ctx: Any, inputs: list[Any], dy: Tensor) -> list[Tensor | None]:

@@ -11,7 +11,7 @@ from plainnet.engine.cpu import threads
 from plainnet.engine.cpu.balance import Balanced, balance
 from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.cpu.planning import Problem, ceil_divide, make_plan
-from plainnet.engine.cpu.pointwise import epilogue_forward, maps, padded, unchanged
+from plainnet.engine.cpu.pointwise import adding, epilogue_forward, maps, padded, unchanged
 from plainnet.engine.cpu.threads import Launch
 from plainnet.engine.steps import Block
 from plainnet.kernels import winograd as kernels
@@ -90,18 +90,17 @@ def _filters(plan: Plan, weight: Tensor, group: int, backward: bool, resources: 
         stages.before.append(launch)
         return filters
     if (key := (plan.scheme, plan.quantised, group, backward)) not in prepared:
-        filters, launch = _transforming(plan, weight, backward, own := Workspace())
-        threads.run_together([launch], own)
+        filters, launch = _transforming(plan, weight, backward, Workspace())
+        threads.run_now([launch], workspace)
         prepared[key] = filters
     return prepared[key]
 
 
-def _balanced(block: Block, backward: bool, prepared: dict[Any, Any] | None) -> Balanced | None:
-    if prepared is None:
-        return balance(block.weight, block.groups, backward)
-    if (key := ("balanced", backward)) not in prepared:
-        prepared[key] = balance(block.weight, block.groups, backward)
-    return prepared[key]
+def _balanced(block: Block, backward: bool, resources: Resources) -> Balanced | None:
+    kept = {} if resources.prepared is None else resources.prepared
+    if (key := ("balanced", backward)) not in kept:
+        kept[key] = balance(block.weight, block.groups, backward, resources.workspace)
+    return kept[key]
 
 
 def convolve(x: Tensor, block: Block, resources: Resources, epilogue: Epilogue | None, tracked: bool) -> Tensor:
@@ -121,12 +120,10 @@ def convolve_and_measure(x: Tensor, block: Block, resources: Resources) -> tuple
 def gradients(
     x: Tensor, dz: Tensor, block: Block, resources: Resources, needs_x: bool, needs_weight: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Of the input and of the weight, in its layout. Their tasks share one queue, the filter gradient's long ones first."""
+    """Of the input, and of the weight in its layout but padded. The filter gradient's long tasks start first."""
     dw, for_weight = _correlating(x, dz, block, resources) if needs_weight else (None, None)
     dx, for_x = _convolving(dz, block, resources, backward=True) if needs_x else (None, None)
     _run(filter(None, [for_weight, for_x]), resources.workspace)
-    if dw is not None and dw.shape != block.weight.shape:
-        dw = dw[: len(block.weight), : block.weight.shape[1]].clone()
     return dx and dx.y.data, dw
 
 
@@ -156,7 +153,7 @@ def _convolving(
     plan = make_plan(problem)
     weights = block.weight
     if plan.quantised:
-        if (balanced := _balanced(block, backward, resources.prepared)) is None:
+        if (balanced := _balanced(block, backward, resources)) is None:
             plan = make_plan(problem._replace(precision="exact"))
         elif balanced.rescale is not None:
             x = epilogue_forward(x, balanced.rescale, workspace)
@@ -176,7 +173,6 @@ def _convolving(
 
 
 def _correlating(x: Tensor, dz: Tensor, block: Block, resources: Resources) -> tuple[Tensor, Stages]:
-    """The weight's gradient is padded to whole vectors."""
     workspace = resources.workspace
     images, height, width, _ = dz.shape
     filters, inputs, taps, _ = block.weight.shape
@@ -193,8 +189,7 @@ def _correlating(x: Tensor, dz: Tensor, block: Block, resources: Resources) -> t
         parts = total
         if (count := _parts(plan)) > 1:
             parts = workspace.empty(count, size)
-            adding = kernels.PartsJob(parts, count, size, total)
-            stages.after.append(Launch(kernels.add_parts, adding, ceil_divide(size, kernels.VALUES_PER_SUM)))
+            stages.after.append(adding(parts, total))
         source = _patches(plan, _group(x, group * inputs), workspace, stages)
         layer = Weights(parts, padded(inputs), channels_last)
         job = kernels.CorrelateJob(source, _group(dz, group * plan.outputs), layer, size)

@@ -8,7 +8,7 @@ from torch import Tensor
 from plainnet.engine.cpu import threads
 from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.cpu.planning import ceil_divide
-from plainnet.engine.cpu.pointwise import padded
+from plainnet.engine.cpu.pointwise import adding, padded
 from plainnet.engine.patterns import is_plain
 from plainnet.kernels import dense as kernels
 from plainnet.kernels.dense import STRETCH, TERMS
@@ -17,6 +17,7 @@ from plainnet.kernels.target import LANES, PANEL, STRIP
 _ROWS_PER_TASK = 128
 _MOST_ROWS_BOUND_BY_MEMORY = 3  # beyond this, nearly every weight is needed by some image
 _TASKS_PER_THREAD = 4
+_PARTS_OF_DEPTH = 16  # whatever the thread count, so that sums have one order
 _TINY = 1e-30
 
 
@@ -33,7 +34,7 @@ def _product(left: Tensor, right: Tensor, transposed: bool, workspace: Workspace
     (rows, depth) = left.shape
     columns = right.shape[0 if transposed else 1]
     stretch = STRETCH
-    while not transposed and stretch > STRIP and ceil_divide(columns, stretch) < torch.get_num_threads():
+    while not transposed and stretch > STRIP and ceil_divide(columns, stretch) < 2 * torch.get_num_threads():
         stretch //= 2
     block = (min(rows, _ROWS_PER_TASK), STRIP if transposed else stretch, (stretch // LANES).bit_length() - 1)
     down = ceil_divide(rows, block[0])
@@ -91,7 +92,9 @@ def _by_input(weight: Tensor, in_int16: bool) -> _ByInput | None:
 def _forward(x: Tensor, weight: Tensor, resources: Resources) -> Tensor:
     workspace, precision, prepared = resources
     fast = precision == "fast"
-    rows, depth = x.shape
+    rows = x.shape[0]
+    if rows > _MOST_ROWS_BOUND_BY_MEMORY and not fast:  # a second copy of the weights would gain little
+        prepared = None
     if prepared is not None and "by input" not in prepared:
         prepared["by input"] = _by_input(weight, fast)
     if prepared is None or prepared["by input"] is None:
@@ -100,12 +103,21 @@ def _forward(x: Tensor, weight: Tensor, resources: Resources) -> Tensor:
     x = x if input_scales is None else x * input_scales
     if rows > _MOST_ROWS_BOUND_BY_MEMORY:
         return _product(x, table, False, workspace)[:, : len(scales)] * scales
-    tasks = min(_TASKS_PER_THREAD * torch.get_num_threads(), depth)
+    return _active_rows(x.contiguous(), table, workspace)[:, : scales.shape[0]] * scales
+
+
+@threads.queued
+def _active_rows(x: Tensor, table: Tensor, workspace: Workspace) -> Tensor:
+    rows, depth = x.shape
     columns = table.shape[1]
-    sums = workspace.empty(tasks, rows, columns)
-    job = kernels.ActiveRowsJob(x.contiguous(), table, fast, sums, rows, depth, columns, ceil_divide(depth, tasks))
-    threads.run(kernels.add_active_rows, job, tasks, workspace)
-    return sums[..., : len(scales)].sum(0).mul_(scales)
+    strips = ceil_divide(_TASKS_PER_THREAD * torch.get_num_threads(), _PARTS_OF_DEPTH)
+    width = max(STRETCH, padded(columns // strips))
+    sums = workspace.empty(_PARTS_OF_DEPTH, rows, columns)
+    sizes = rows, depth, columns, ceil_divide(depth, _PARTS_OF_DEPTH), width
+    job = kernels.ActiveRowsJob(x, table, table.dtype is torch.int16, sums, *sizes)
+    threads.run(kernels.add_active_rows, job, _PARTS_OF_DEPTH * ceil_divide(columns, width), workspace)
+    threads.run_together([adding(sums, total := workspace.empty(rows, columns))], workspace)
+    return total
 
 
 class _TrackedProduct(torch.autograd.Function):

@@ -22,6 +22,12 @@ _CALLS_THAT_MAKE_A_HABIT = 3
 _SLACK = 1.5  # what may be held, as a multiple of the most that was ever in use at once
 
 
+def _aligned(size: int) -> np.ndarray:
+    memory = np.empty(size + _CACHE_LINE, np.float32)  # NumPy asks the system for huge pages
+    start = -memory.ctypes.data // memory.itemsize % _CACHE_LINE
+    return memory[start : start + size]
+
+
 class Workspace:
     """Hands out float32 tensors, and takes back their memory when PyTorch lets go of it.
 
@@ -34,6 +40,7 @@ class Workspace:
         self._kept: list[object] = []
         self._lock = threading.Lock()
         self._returned: deque[np.ndarray] = deque()  # filled by finalisers, which must not wait for the lock
+        self._lent: dict[int, tuple[object, np.ndarray]] = {}
         self._free: list[np.ndarray] = []  # oldest first
         self._per_thread = threading.local()
         self._held = self._in_use = self._most_in_use = 0
@@ -59,8 +66,8 @@ class Workspace:
                     self._most_in_use = max(self._peaks)
                     self._trim(self._allowed)
 
-    def _give_back(self, buffer: np.ndarray) -> None:
-        self._returned.append(buffer)
+    def _give_back(self, view: "weakref.ref[np.ndarray]") -> None:
+        self._returned.append(self._lent.pop(id(view))[1])
         if self._held > self._allowed and not self._calls_running and self._lock.acquire(blocking=False):
             try:
                 self._trim(self._allowed)
@@ -82,16 +89,17 @@ class Workspace:
         if size < _SMALLEST_KEPT:
             return self.keep(torch.empty(shape, dtype=torch.float32, device="cpu"))
         with self._lock:
-            buffer = self._take(size + _CACHE_LINE)
-        start = -buffer.__array_interface__["data"][0] // buffer.itemsize % _CACHE_LINE
-        view = buffer[start : start + size].reshape(shape)
-        weakref.finalize(view, self._give_back, buffer).atexit = False
+            buffer = self._take(size)
+        view = buffer[:size].reshape(shape)
+        watch = weakref.ref(view, self._give_back)
+        self._lent[id(watch)] = watch, buffer
         return torch.from_numpy(view)
 
     def scratch(self, size: int) -> Tensor:
         """For one kernel's run. Each calling thread keeps its own."""
-        if len(kept := getattr(self._per_thread, "scratch", ())) < size:
-            kept = self._per_thread.scratch = self.keep(Workspace().empty(size))
+        held, kept = getattr(self._per_thread, "scratch", (-1, None))
+        if held < size:
+            self._per_thread.scratch = size, (kept := self.keep(torch.from_numpy(_aligned(size))))
         return kept  # type: ignore[return-value]
 
     def keep[Kept](self, memory: Kept) -> Kept:
@@ -110,14 +118,15 @@ class Workspace:
                 chosen = index
                 tightest = length
         if chosen is None:
-            buffer = np.empty(size, np.float32)  # NumPy asks the system for huge pages
+            buffer = _aligned(size)
             self._held += size
         else:
             buffer = self._free.pop(chosen)
         self._in_use += len(buffer)
         self._latest_peak = max(self._latest_peak, self._in_use)
         self._most_in_use = max(self._most_in_use, self._in_use)
-        self._trim(_SLACK * self._most_in_use)
+        if self._held > _SLACK * self._most_in_use:
+            self._trim(_SLACK * self._most_in_use)
         return buffer
 
 

@@ -70,3 +70,10 @@ def epilogue_backward(
     sums = workspace.empty(tasks, 2, z.shape[3]) if line is None else None
     threads.run(kernels.epilogue_backward, kernels.BackwardJob(job, sums, maps(dz), line), tasks, workspace)
     return dz, sums
+
+
+def adding(parts: Tensor, total: Tensor) -> threads.Launch:
+    """`total` is the memory of each of two or more `parts`, summed."""
+    size = total.numel()
+    job = kernels.PartsJob(parts, parts.shape[0], size, total)
+    return threads.Launch(kernels.add_parts, job, math.ceil(size / kernels.VALUES_PER_SUM))
