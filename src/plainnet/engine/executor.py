@@ -1,8 +1,10 @@
 """Run layers on the kernels where they match and gain, and on PyTorch where they do not."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,12 +28,15 @@ from plainnet.engine.patterns import (
     pytorch_is_watching,
 )
 from plainnet.engine.snapshot import FrozenParameter, version_key
-from plainnet.engine.steps import Block, MaxPool, Step
+from plainnet.engine.steps import Block, MaxPool, Step, uses_batch_statistics
 from plainnet.engine.strides import Layout, contiguous, looks_channels_last
 
 _TAKEN = (torch.conv2d, F.linear, F.adaptive_avg_pool2d, F.max_pool2d)
 _FEWEST_STEPS_REPLAYED = 3
 _MOST_REPLAYED = 1 << 20  # floats
+_FEWEST_WIDE_VALUES = 1 << 19  # in one image's maps
+_VALUES_AT_A_TIME = 1 << 23
+_NARROWING = 16
 _CONVOLVED = "convolved by plainnet"
 _MOST_LAYERS_BEFORE_A_POOL = 3
 _running: ContextVar["Executor | None"] = ContextVar("running", default=None)
@@ -143,17 +148,16 @@ class Executor:
 
         self.uses += 1
         workspace = self.workspace
-        maps = steps[0].pack(x, workspace)
-
-        def work(maps: Tensor, workspace: Workspace) -> Tensor:
-            for step in steps:
-                maps = step.run(maps, self._resources(step.weight, workspace))
-            return maps
-
-        if (key := self._replay_key(steps, maps)) is not None:
-            self._replays = self._replays or replay.Replays()
-            return packing.Unpack.apply(self._replays.run(key, maps, work, workspace), result, workspace)
-        maps = work(maps, workspace)
+        if wide := _wide_start(steps, x):
+            maps = self._depth_first(steps[: wide.steps], x, wide.images)
+            steps = steps[wide.steps :]
+        else:
+            maps = steps[0].pack(x, workspace)
+            if (key := self._replay_key(steps, maps)) is not None:
+                self._replays = self._replays or replay.Replays()
+                maps = self._replays.run(key, maps, partial(self._work, steps), workspace)
+                return packing.Unpack.apply(maps, result, workspace)
+        maps = self._work(steps, maps, workspace)
         if self.lends and maps.shape[3] == result.shape[1]:
             y = maps.permute(0, 3, 1, 2)
         else:
@@ -161,6 +165,20 @@ class Executor:
         if y.grad_fn is not None and isinstance(steps[-1], Block):
             y.grad_fn.metadata[_CONVOLVED] = True  # type: ignore[index]
         return y
+
+    def _work(self, steps: Sequence[Step], maps: Tensor, workspace: Workspace) -> Tensor:
+        for step in steps:
+            maps = step.run(maps, self._resources(step.weight, workspace))
+        return maps
+
+    def _depth_first(self, steps: Sequence[Step], x: Tensor, images: int) -> Tensor:
+        """A few images at a time, so that their wide maps reuse one stretch of memory, and stay near the processor."""
+        whole: Any = None
+        for first in range(0, len(x), images):
+            maps = self._work(steps, steps[0].pack(x[first : first + images], self.workspace), self.workspace)
+            whole = self.workspace.empty(len(x), *maps.shape[1:]) if whole is None else whole
+            whole[first : first + images] = maps
+        return whole
 
     def _replay_key(self, steps: Sequence[Step], maps: Tensor) -> Hashable | None:
         """For a long run of frozen steps on a small input, all that decides which kernels run."""
@@ -196,6 +214,30 @@ class Executor:
         if id(weight) not in self._prepared or self._prepared[id(weight)][0] != latest:
             self._prepared[id(weight)] = (latest, {})
         return Resources(workspace, self.precision, self._prepared[id(weight)][1])
+
+
+class _WideStart(NamedTuple):
+    steps: int
+    images: int
+    """To take at a time."""
+
+
+def _wide_start(steps: Sequence[Step], x: Tensor) -> _WideStart | None:
+    """The steps after which wide maps have become narrow, if images are independent and no gradient is kept."""
+    if x.shape[0] == 1 or torch.is_grad_enabled():
+        return None
+    layout = Layout(x.shape, x.stride())
+    widest = 0
+    for count, step in enumerate(steps, 1):
+        if isinstance(step, Block) and uses_batch_statistics(step.norm):
+            break
+        layout = step.output_layout(layout)
+        values = math.prod(layout.shape[1:])
+        if widest >= _FEWEST_WIDE_VALUES and values * _NARROWING <= widest:
+            images = max(1, _VALUES_AT_A_TIME // widest)
+            return _WideStart(count, images) if images < x.shape[0] else None
+        widest = max(widest, values)
+    return None
 
 
 def _was_convolved(x: Tensor) -> bool:

@@ -108,10 +108,9 @@ def missing_from_pytorch(module: nn.Module) -> str | None:
 
 def _square(value: Any) -> int | None:
     """The side, where a layer's setting is one whole number for both axes."""
-    if type(value) is int:
-        return value
-    sides = set(value) if isinstance(value, tuple | list) and len(value) <= 2 else {value}
-    return sides.pop() if len(sides) == 1 and all(isinstance(side, int) for side in sides) else None
+    if isinstance(value, tuple | list):
+        value = value[0] if 0 < len(value) <= 2 and value[0] == value[-1] and isinstance(value[-1], int) else None
+    return value if isinstance(value, int) else None
 
 
 def _fits(tensor: Tensor | None, channels: int, device: torch.device = CPU) -> bool:
@@ -132,7 +131,7 @@ class Convolution(NamedTuple):
 def match_convolution(shape: Sequence[int], call: Convolution, device: torch.device = CPU) -> Block | None:
     """The block for `torch.conv2d` on an input of `shape`. Anything doubtful is left to PyTorch and its errors."""
     weight, bias, stride, padding, dilation, groups = call
-    if len(shape) != 4 or not is_plain(weight, device) or weight.ndim != 4 or not _fits(bias, len(weight), device):
+    if len(shape) != 4 or not is_plain(weight, device) or weight.ndim != 4 or not _fits(bias, weight.shape[0], device):
         return None
     filters, channels, taps, across = weight.shape
     step = _square(stride)
