@@ -95,6 +95,19 @@ def test_small_work_stays_on_pytorch_bit_for_bit(runs):
 
 
 @pytest.mark.by_size
+@torch.no_grad()
+def test_an_earlier_input_does_not_decide_where_a_later_one_runs():
+    layer = nn.Linear(2048, 2048)
+    dense = torch.randn(40, 2048)
+    sparse = dense * (dense > 1)
+    quick = plainnet.accelerate(layer)
+    assert torch.equal(quick(dense), layer(dense))
+    assert torch.equal(quick(sparse), plainnet.accelerate(layer)(sparse)) and not torch.equal(
+        quick(sparse), layer(sparse)
+    )
+
+
+@pytest.mark.by_size
 def test_a_small_pool_still_finds_the_ties_of_a_large_convolution(runs):
     layers = nn.ModuleList([nn.Conv2d(64, 64, 3), nn.ReLU(True), nn.MaxPool2d(2)])
     x = torch.ones(1, 64, 66, 66).contiguous(memory_format=torch.channels_last).requires_grad_()

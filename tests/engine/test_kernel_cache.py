@@ -1,10 +1,12 @@
 import ctypes
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import pytest
 
-from plainnet.kernels import jit
+from plainnet.kernels import head_start, jit, usual
 
 
 def double(words):
@@ -22,6 +24,7 @@ def cache_hits():
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("PLAINNET_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
     monkeypatch.setattr(jit, "_kernel_folder", jit._kernel_folder.__wrapped__)
     monkeypatch.setattr(jit, "_announce", jit._announce.__wrapped__)
@@ -44,3 +47,28 @@ def test_a_file_that_a_power_cut_left_short_is_replaced(tmp_path, suffix):
 def test_without_a_writable_cache_kernels_still_run(tmp_path, caplog):
     (tmp_path / "cache").touch()
     assert [cache_hits(), cache_hits()] == [0, 0] and "set PLAINNET_CACHE" in caplog.text
+
+
+def test_what_is_compiled_ahead_is_found_and_then_no_process_starts(monkeypatch, caplog):
+    monkeypatch.setitem(usual.WORK, "inference", [jit.Kernel(double, "void(CPointer(int64))")])
+    monkeypatch.setattr(subprocess, "Popen", None)
+    usual.compile_all("inference")
+    with head_start.compiling_ahead("inference"):
+        assert cache_hits() == 1 and not caplog.text
+
+
+def test_processes_that_compile_ahead_end_with_the_command(monkeypatch, command):
+    started = []
+    popen = subprocess.Popen
+    monkeypatch.setattr("joblib.cpu_count", lambda: 3)
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda *args, **kwargs: started.append(popen(*args, **kwargs)) or started[-1]
+    )
+    assert command("predict", "--help")[0] == command("summary")[0] == 0 and not started
+    assert command("predict", "missing.safetensors", "missing.jpg")[0] == 2
+    assert [process.returncode is not None for process in started] == [True, True]
+
+
+def test_compiling_ahead_needs_no_pytorch():
+    script = "import sys, plainnet.kernels.usual; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)

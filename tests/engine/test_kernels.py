@@ -7,6 +7,7 @@ import sys
 import threading
 from array import array
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import plainnet
+from plainnet.engine.steps import Block
 from plainnet.options import Runtime
 from plainnet.runtime import computing
 
@@ -235,6 +237,57 @@ def test_results_repeat_bit_for_bit(precision):
     quick = plainnet.accelerate(layers, precision)
     first, *others = (torch.autograd.grad(quick(x).square().sum(), list(layers.parameters())) for _ in range(4))
     assert all(all(map(torch.equal, first, other)) for other in others)
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+@pytest.mark.parametrize(("images", "frozen"), [(2, False), (2, True), (48, False), (48, True)])
+def test_results_do_not_depend_on_the_thread_count(precision, images, frozen):
+    layers = nn.Sequential(
+        block(3, 40), block(40, 272, pool=False), block(272, 64), nn.Flatten(), nn.Linear(1024, 2100)
+    )
+    x = torch.randn(images, 3, 16, 16, requires_grad=True)
+    gradient = torch.randn(images, 2100)
+    results = []
+    for threads in (1, 3, 16):
+        quick = plainnet.accelerate(copy.deepcopy(layers), precision, frozen)
+        with computing(Runtime(threads=threads)):
+            y = quick(x) if frozen or images > 3 else quick[:3](x).flatten(1)  # PyTorch's own product may vary
+            wanted = [tensor for tensor in (x, *quick[:3].parameters()) if tensor.requires_grad]
+            results.append([y, *torch.autograd.grad(y, wanted, gradient[:, : y.shape[1]]), *quick.buffers()])
+    assert all(all(map(torch.equal, results[0], other)) for other in results[1:])
+
+
+@examples(20)
+@given(st.tuples(st.booleans(), st.booleans(), st.booleans()), st.sampled_from([3, 40]), PRECISIONS)
+def test_a_block_with_tanh_matches_float64(choices, channels, precision):
+    torch.manual_seed(0)
+    norm, pool, training = choices
+    layers = block(channels, 21, norm, relu=False, pool=False).extend([nn.Tanh()] + [nn.MaxPool2d(2)] * pool)
+    x = torch.randn(5, channels, 7, 10)
+    assert set(plainnet.coverage(plainnet.accelerate(layers), x).values()) == {"kernels"}
+    assert_close_to_float64(layers.train(training), x, precision)
+    assert_inference_is_close(layers, x, precision)
+
+
+def test_tanh_is_accurate_from_the_tiny_to_the_huge():
+    sizes = torch.cat([torch.logspace(-30, 30, 500), torch.linspace(0, 12, 1500), torch.tensor([torch.nan])])
+    layers = nn.Sequential(nn.Conv2d(1, 2 * len(sizes), 3), nn.Tanh())
+    layers[0].bias.data = torch.cat([sizes, -sizes])
+    found = plainnet.accelerate(layers)(torch.zeros(1, 1, 3, 3)).flatten()
+    torch.testing.assert_close(found.double(), layers[0].bias.double().tanh(), rtol=4e-7, atol=0, equal_nan=True)
+    assert found.nan_to_num().abs().max() == 1
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_wide_stages_take_a_few_images_at_a_time(monkeypatch, frozen):
+    monkeypatch.setattr("plainnet.engine.executor._FEWEST_WIDE_VALUES", 1)
+    monkeypatch.setattr("plainnet.engine.executor._VALUES_AT_A_TIME", 2 * 16 * 32 * 32)
+    layers = nn.Sequential(block(3, 16, pool=False), block(16, 16), block(16, 16), block(16, 20)).eval()
+    x = torch.randn(5, 3, 32, 32)
+    with torch.no_grad(), mock.patch.object(Block, "run", autospec=True, side_effect=Block.run) as run:
+        assert relative_error(plainnet.accelerate(layers, frozen=frozen)(x), layers(x)) < 1e-5
+        assert [len(call.args[1]) for call in run.call_args_list] == [2] * 6 + [1] * 3 + [5]
+        assert relative_error(plainnet.accelerate(layers.train())(x), layers(x)) < 1e-5  # by the batch's statistics
 
 
 def test_kernels_run_on_pytorchs_threads_which_last_between_launches(monkeypatch):

@@ -21,7 +21,7 @@ from plainnet.engine.worth import FEWEST_DENSE_WEIGHTS
 from plainnet.errors import PlainnetError
 
 KERNELS = "kernels"
-_FUSED = (nn.BatchNorm2d, nn.ReLU)
+_FUSED = (nn.BatchNorm2d, nn.ReLU, nn.Tanh)
 
 
 @type_checked("example")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from plainnet.kernels.jit import helper, kernel
 from plainnet.kernels.microkernels import Grid, transpose
 from plainnet.kernels.products import Prefetch
-from plainnet.kernels.quantise import pairs_in, quantise
+from plainnet.kernels.quantise import QuantiseJob, pairs_in
 from plainnet.kernels.simd import Floats, call
 from plainnet.kernels.target import LANES, PANEL
 from plainnet.kernels.tiles import RUN, SQUARE, SQUARES, Plan, panel_width, positions
@@ -86,10 +86,11 @@ def prepare_filters(jobs: Any, task: int, scratch: Floats) -> None:
                 target = positions(plan, corner, plan.filter_step, PANEL)
                 count = min(LANES, channels - channel)
             call(plan.transform_filter, FromGrid(source, target), count, scratch)
-        for position in range(plan.points**2 if plan.quantised else 0):
-            pairs = filters + (position * plan.filter_step + run * (RUN // 2 + 1) * PANEL + lane)
+        if plan.quantised:
+            pairs = Grid(filters + (run * (RUN // 2 + 1) * PANEL + lane), PANEL, 0, plan.filter_step)
             padded = -(-channels // LANES) * LANES
-            quantise(floats + position * floats_step, LANES, padded, pairs, PANEL, pairs_in(channels), False)
+            job = QuantiseJob(Grid(floats, LANES, 0, floats_step), pairs, padded, pairs_in(channels), 1)
+            call(plan.quantise_lanes, job, plan.points**2, scratch)
 
 
 @helper

@@ -11,7 +11,7 @@ from numba.core import cgutils
 
 from plainnet.kernels import simd
 from plainnet.kernels.simd import INT32, INT64, INTEGERS, VECTOR, Floats, floats_type, instruction
-from plainnet.kernels.target import LANES, PANEL, ROWS, STRIP, TERMS_PER_PREFETCH
+from plainnet.kernels.target import IS_NEON, LANES, PANEL, ROWS, STRIP, TERMS_PER_PREFETCH
 
 _UNROLLED = 2  # terms. Four are no quicker
 
@@ -123,7 +123,9 @@ def multiply_tile(builder: Any, quantised: int, transposed: int, vectors: int, *
 
     def from_left(term: int, row: int) -> Any:
         cursor, strides, offset = (lefts[0], term, row) if transposed else (lefts[row // half], row % half, term)
-        return simd.emit_splat(builder, builder.load(cursor.at(builder.mul(stride, INT64(strides)), offset)))
+        place = cursor.at(builder.mul(stride, INT64(strides)), offset)
+        # NEON multiplies by one lane for nothing, but LLVM would turn a plain load into a broadcast, which is not free.
+        return simd.emit_splat(builder, builder.load_atomic(place, "monotonic", 4) if IS_NEON else builder.load(place))
 
     def add_terms(sums: dict[tuple[int, int], Any], count: int) -> None:
         for term in range(count):
@@ -132,9 +134,11 @@ def multiply_tile(builder: Any, quantised: int, transposed: int, vectors: int, *
                     emit_prefetch(builder, cursor.at())
                     cursor.move(pace)
             factors = [from_right(term, vector) for vector in range(vectors)]
-            for (row, vector), place in sums.items():
-                total = multiply_add(builder, from_left(term, row), factors[vector], builder.load(place))
-                builder.store(pinned(builder, total) if quantised else total, place)
+            for row in range(len(sums) // vectors):
+                scalar = from_left(term, row)
+                for vector, factor in enumerate(factors):
+                    total = multiply_add(builder, scalar, factor, builder.load(sums[row, vector]))
+                    builder.store(pinned(builder, total) if quantised else total, sums[row, vector])
         rights.move(count * PANEL)
         for cursor in lefts:
             cursor.move(builder.mul(stride, INT64(count)) if transposed else count)

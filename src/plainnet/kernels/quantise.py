@@ -6,7 +6,11 @@ Cauchy-Schwarz inequality no partial sum of two such runs passes (LENGTH + round
 Two int16 share the place of one float: term i and term i + half. A vector of scales follows the last pair.
 """
 
-from plainnet.kernels.jit import helper
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from plainnet.kernels.jit import helper, specialised
+from plainnet.kernels.microkernels import Grid
 from plainnet.kernels.simd import (
     Floats,
     Vector,
@@ -48,7 +52,9 @@ def sum_of_squares(source: Floats, step: int, count: int, across: bool) -> Vecto
 
 
 @helper
-def quantise(source: Floats, step: int, count: int, target: Floats, target_step: int, half: int, across: bool) -> None:
+def quantise_run(
+    source: Floats, step: int, count: int, target: Floats, pair_step: int, half: int, across: bool
+) -> None:
     """`count` vectors become `half` vectors of pairs and one of scales. It can work in place, and spoils `source`.
 
     Each lane is a run of its own, or with `across` all lanes make one run.
@@ -73,12 +79,35 @@ def quantise(source: Floats, step: int, count: int, target: Floats, target_step:
         second = rounder
         if index + half < count:
             second = multiply_add(load(source + (index + half) * step), factor, rounder)
-        store(target + index * target_step, pair(first, second))
-    store(target + half * target_step, length * unit)
+        store(target + index * pair_step, pair(first, second))
+    store(target + half * pair_step, length * unit)
+
+
+class QuantiseJob(NamedTuple):
+    """Each Grid has a row for each term, a column for each vector of runs, and a step for each position."""
+
+    source: Grid
+    target: Grid
+    terms: int
+    pairs: int
+    vectors: int
+
+
+@specialised(QuantiseJob)
+def quantise(across: int) -> Callable[..., None]:
+    def runs(jobs: Any, positions: int, scratch: Floats) -> None:
+        source, target, terms, pairs, vectors = jobs[0]
+        for position in range(positions):
+            for vector in range(vectors):
+                floats = source.start + (position * source.step + vector * source.column)
+                paired = target.start + (position * target.step + vector * target.column)
+                quantise_run(floats, source.row, terms, paired, target.row, pairs, across > 0)
+
+    return runs
 
 
 @helper
-def quantise_tiles(start: Floats, row: int, width: int, tiles: int) -> None:
+def over_tiles(start: Floats, row: int, step: int, width: int, tiles: int) -> QuantiseJob:
     """In place, for sums that run over tiles: each of `width` channels is a run."""
-    for lane in range(0, width, LANES):
-        quantise(start + lane, row, tiles, start + lane, row, -(-tiles // 2), False)
+    grid = Grid(start, row, LANES, step)
+    return QuantiseJob(grid, grid, tiles, -(-tiles // 2), -(-width // LANES))

@@ -16,6 +16,7 @@ elif "+avx" in FEATURES:
 else:
     LANES = 4
     VECTORS = 2 if "+sse2" in FEATURES else 4
+IS_NEON = (LANES, VECTORS) == (4, 4)
 
 # x86 multiplies pairs of int16 twice as fast as floats. NEON does not, so there `fast` stays in float32.
 INT16_PRODUCT = None
@@ -24,7 +25,7 @@ if LANES == 16 and "+avx512bw" in FEATURES:
 elif LANES == 8 and "+avx2" in FEATURES:
     INT16_PRODUCT = "avx512.vpdpwssd.256" if "+avxvnni" in FEATURES else "avx2.pmadd.wd"
 
-TERMS_PER_PREFETCH = 4 // VECTORS  # a small register tile leaves few instructions to spare
+TERMS_PER_PREFETCH = 1 if LANES == 16 else 2  # narrower vectors leave fewer instructions to spare
 
 PANEL = VECTORS * LANES
 """Output channels that one matrix product covers."""

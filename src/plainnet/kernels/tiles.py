@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from plainnet.kernels.jit import helper, kernel
 from plainnet.kernels.microkernels import Grid
 from plainnet.kernels.pointwise import Maps, pixel
-from plainnet.kernels.quantise import quantise, quantise_tiles
+from plainnet.kernels.quantise import QuantiseJob, over_tiles
 from plainnet.kernels.simd import Floats, call, floats_at
 from plainnet.kernels.target import LANES, PANEL
 from plainnet.kernels.transforms import FromWindow, Window
@@ -76,6 +76,8 @@ class Plan(NamedTuple):
     """The address of RUN of them. The rest are the addresses of kernels."""
     prepare_patches: int
     prepare_filters: int
+    quantise_across: int
+    quantise_lanes: int
     transform_input: int
     transform_filter: int
     transform_output: int
@@ -172,12 +174,14 @@ def prepare_patches(jobs: Any, piece: int, scratch: Floats) -> None:
             job = FromWindow(window(plan, x, place, plan.border, channel), positions(plan, start, step, LANES))
             vectors = -(-min(RUN, stop - channel) // LANES)
             call(plan.transform_input, job, vectors, scratch)
-            for position in range(plan.points**2 if by_channels else 0):
-                run = row + (position * plan.patch_step + channel // RUN * (RUN // 2 + LANES))
-                quantise(scratch + position * floats_step, LANES, vectors, run, LANES, -(-vectors // 2), True)
+            if by_channels:
+                pairs = Grid(row + channel // RUN * (RUN // 2 + LANES), LANES, 0, plan.patch_step)
+                runs = QuantiseJob(Grid(scratch, LANES, 0, floats_step), pairs, vectors, -(-vectors // 2), 1)
+                call(plan.quantise_across, runs, plan.points**2, scratch)
         place = following(plan, place)
-    for position in range(plan.points**2 if plan.quantised and plan.summing else 0):
-        quantise_tiles(rows + (position * plan.patch_step + first), plan.patch_row, stop - first, tiles)
+    if plan.quantised and plan.summing:
+        runs = over_tiles(rows + first, plan.patch_row, plan.patch_step, stop - first, tiles)
+        call(plan.quantise_lanes, runs, plan.points**2, scratch)
 
 
 @helper

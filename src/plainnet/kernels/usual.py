@@ -1,11 +1,16 @@
-"""`python -m plainnet.kernels.usual WORK` compiles the kernels that it usually needs, in about that order."""
+"""`python -m plainnet.kernels.usual WORK` compiles the kernels that such work usually needs.
 
+Large kernels come first, and within a list those that a command needs last: it compiles from the other end.
+"""
+
+import gc
 import sys
 
 from plainnet.kernels import balance, dense, filters, finish, norm, packing, pointwise, tiles, winograd
 from plainnet.kernels.head_start import done_marker
 from plainnet.kernels.jit import Kernel
 from plainnet.kernels.products import multiply
+from plainnet.kernels.quantise import quantise
 from plainnet.kernels.schemes import FIVE_WIDE, SIX_WIDE, USUAL
 from plainnet.kernels.target import INT16_PRODUCT, VECTORS
 from plainnet.kernels.transforms import (
@@ -20,40 +25,47 @@ from plainnet.kernels.transforms import (
 from plainnet.kernels.worker import worker
 
 _SCHEMES = (USUAL, SIX_WIDE, FIVE_WIDE)
-_INT16 = INT16_PRODUCT is not None
-_INFERENCE = [
-    tiles.prepare_patches,
-    filters.prepare_filters,
-    finish.finish_tiles,
+_DENSE = [dense.multiply_matrices, dense.list_entries]
+_CONVOLUTION = [
     winograd.convolve,
+    finish.finish_tiles,
     multiply(False, False, VECTORS),
-    dense.multiply_matrices,
-    dense.list_entries,
-    worker,
-    dense.add_active_rows,
-    pointwise.add_parts,
-    packing.fold_rows,
-    packing.transpose_strip,
-    norm.fill_table,
-    *(transform_windows(INPUT, scheme) for scheme in _SCHEMES),
-    *(transform_grids(kind, scheme) for scheme in _SCHEMES for kind in (FILTER, OUTPUT)),
+    filters.prepare_filters,
+    tiles.prepare_patches,
 ]
-_TRAINING = [
-    multiply(_INT16, False, VECTORS),
-    pointwise.epilogue_forward,
+_SMALL = [
+    packing.transpose_strip,
+    *(transform_grids(kind, scheme) for scheme in _SCHEMES for kind in (OUTPUT, FILTER)),
+    *(transform_windows(INPUT, scheme) for scheme in _SCHEMES),
+    norm.fill_table,
+    packing.fold_rows,
+    worker,
+]
+_INT16 = [multiply(True, False, VECTORS), quantise(False), quantise(True), balance.find_uneven] if INT16_PRODUCT else []
+_BACKWARD = [
     winograd.correlate,
-    pointwise.epilogue_backward,
-    multiply(_INT16, True, VECTORS),
     multiply(False, True, VECTORS),
-    pointwise.sum_gradients,
-    norm.join_gradients,
-    balance.find_uneven,
+    multiply(INT16_PRODUCT is not None, True, VECTORS),
+    pointwise.add_parts,
     transform_windows(OUTPUT_GRADIENT, USUAL),
     transform_grids(FILTER_GRADIENT, USUAL),
+    pointwise.epilogue_backward,
+    norm.join_gradients,
+    pointwise.sum_gradients,
+    pointwise.epilogue_forward,
 ]
-WORK: dict[str, list[Kernel]] = {"inference": _INFERENCE, "training": _INFERENCE + _TRAINING}
+WORK: dict[str, list[Kernel]] = {
+    "inference": _DENSE + _CONVOLUTION + _SMALL,
+    "training": _CONVOLUTION + _INT16 + _BACKWARD + _DENSE + _SMALL,
+}
+
+
+def compile_all(work: str) -> None:
+    for kernel in WORK[work]:
+        kernel.keep()
+    done_marker(work).touch()
+
 
 if __name__ == "__main__":
-    for kernel in WORK[sys.argv[1]]:
-        kernel.keep()
-    done_marker(sys.argv[1]).touch()
+    gc.disable()  # it ends soon
+    compile_all(sys.argv[1])

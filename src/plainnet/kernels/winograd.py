@@ -12,7 +12,7 @@ from plainnet.kernels.jit import helper, kernel
 from plainnet.kernels.microkernels import Grid
 from plainnet.kernels.pointwise import Maps
 from plainnet.kernels.products import Prefetch, ProductJob, Shape, spread
-from plainnet.kernels.quantise import quantise_tiles
+from plainnet.kernels.quantise import over_tiles
 from plainnet.kernels.simd import Floats, call
 from plainnet.kernels.target import LANES, PANEL
 from plainnet.kernels.tiles import (
@@ -131,8 +131,9 @@ def correlate(jobs: Any, task: int, scratch: Floats) -> None:
                 tile = FromWindow(window(plan, dz, place, 0, panel * PANEL), target)
                 call(plan.transform_output, tile, width // LANES, scratch)
                 place = following(plan, place)
-            for position in range(plan.points**2 if plan.quantised else 0):
-                quantise_tiles(gradients.start + position * plan.product_step, PANEL, width, tiles)
+            if plan.quantised:
+                runs = over_tiles(gradients.start, PANEL, plan.product_step, width, tiles)
+                call(plan.quantise_lanes, runs, plan.points**2, scratch)
             left = Grid(patches, 1, plan.patch_row, plan.patch_step)
             sums = Grid(all_sums + (panel - panels.start) * panel_size, PANEL, 1, plan.filter_step)
             shape = Shape(plan.points**2, plan.inputs, -(-tiles // 2) if plan.quantised else tiles, plan.terms)

@@ -11,7 +11,7 @@ from plainnet.engine.cpu.pointwise import padded, unchanged
 from plainnet.kernels import transforms
 from plainnet.kernels.filters import prepare_filters
 from plainnet.kernels.products import multiply
-from plainnet.kernels.quantise import FEWEST_QUANTISED_TERMS, pairs_in
+from plainnet.kernels.quantise import FEWEST_QUANTISED_TERMS, pairs_in, quantise
 from plainnet.kernels.schemes import SCHEMES, choose_scheme
 from plainnet.kernels.target import INT16_PRODUCT, LANES, PANEL, ROWS, VECTORS
 from plainnet.kernels.tiles import RUN, SQUARES, Plan, prepare_patches
@@ -165,6 +165,8 @@ def make_plan(problem: Problem) -> Plan:
         zeros=_ZEROS.data_ptr(),
         prepare_patches=prepare_patches.address,
         prepare_filters=0 if summing else prepare_filters.address,
+        quantise_across=quantise(True).address if quantised and not summing else 0,
+        quantise_lanes=quantise(False).address if quantised else 0,
         transform_input=transform_windows(transforms.INPUT, scheme).address,
         transform_filter=transform_grids(transforms.FILTER_GRADIENT if summing else transforms.FILTER, scheme).address,
         transform_output=output_transform.address,
