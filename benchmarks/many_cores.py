@@ -130,18 +130,16 @@ CASES = {
 
 def model(step: Step, turns: int) -> list[str]:
     counts = {1, *map(len, MACHINES.values())}
-    operations = {}
-    for cores in counts:
-        planned_for(cores, lambda step: step(), step)  # to plan, and to record what is replayed
-        operations[cores] = planned_for(cores, long_operations, step)
-    operations = dict.fromkeys(counts, min(operations.values(), key=sum))  # the others had first calls in them
+    for cores in [*counts] * 2:  # to plan, and to record what is replayed
+        planned_for(cores, lambda step: step(), step)
+    operations = long_operations(step)
     gains = {name: [] for name in MACHINES}
     serial_shares = []
     for _ in range(turns):
         timings = {}
         for cores in counts:
             launches, between = planned_for(cores, time_tasks, step)
-            timings[cores] = Timing(launches, operations[cores], between - sum(operations[cores]))
+            timings[cores] = Timing(launches, operations, between - sum(operations))
         alone = timings[1].on([1])
         serial_shares.append(timings[1].serial / alone)
         for name, speeds in MACHINES.items():

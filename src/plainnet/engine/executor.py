@@ -16,6 +16,7 @@ from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.patterns import (
     Convolution,
     Pooling,
+    acts_as,
     averages_nothing,
     covers_whole_map,
     has_hooks,
@@ -126,7 +127,13 @@ class Executor:
     def _run_leading(self, layers: Sequence[nn.Module], x: Any) -> tuple[Any, int]:
         """Run the first layers, if they match. Returns their output, and how many they were."""
         with torch._C.DisableTorchFunction():
-            if not is_plain(x) or x.ndim != 4 or pytorch_is_watching():
+            if not is_plain(x) or pytorch_is_watching():
+                return x, 0
+            dense: Any = layers[0]
+            if x.ndim == 2 and acts_as(dense, nn.Linear) and is_dense_layer(x, dense.weight, dense.bias):
+                y = self.take_dense(dense, x, dense.weight, dense.bias)
+                return dense(x) if y is None else y, 1
+            if x.ndim != 4:
                 return x, 0
             steps, covered, result = leading_steps(layers, x)
             if result is not None and self.is_worth(steps, x, layers[:covered]):
@@ -167,8 +174,12 @@ class Executor:
         return y
 
     def _work(self, steps: Sequence[Step], maps: Tensor, workspace: Workspace) -> Tensor:
+        from plainnet.engine.cpu.balance import even_blocks
+
+        is_training = self.precision == "fast" and not self.frozen and torch.is_grad_enabled()
+        even = even_blocks(steps, workspace) if is_training else ()
         for step in steps:
-            maps = step.run(maps, self._resources(step.weight, workspace))
+            maps = step.run(maps, self._resources(step.weight, workspace, even))
         return maps
 
     def _depth_first(self, steps: Sequence[Step], x: Tensor, images: int) -> Tensor:
@@ -194,6 +205,14 @@ class Executor:
             return None
         return maps.shape, torch.get_num_threads(), *(step.version_key() for step in steps)
 
+    def take_dense(self, owner: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        """None if PyTorch would be quicker."""
+        verdict = worth.dense_gains(x, weight, self.frozen)
+        self.uses += worth.depends_on_zeros(x, weight)  # then it says nothing of other inputs of this shape
+        if tell := watcher.get():
+            tell([owner, weight], verdict)
+        return self.run_dense(x, weight, bias) if verdict else None
+
     def run_dense(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         from plainnet.engine.cpu.dense import run_dense
 
@@ -207,9 +226,9 @@ class Executor:
         """One that is trained again is not, since fused optimisers leave its version alone."""
         return id(weight) in self._frozen_weights and not weight.requires_grad
 
-    def _resources(self, weight: Tensor | None, workspace: Workspace) -> Resources:
+    def _resources(self, weight: Tensor | None, workspace: Workspace, even: Any = ()) -> Resources:
         if weight is None or not self._is_frozen(weight):
-            return Resources(workspace, self.precision, None)
+            return Resources(workspace, self.precision, None, even)
         latest = version_key(weight)
         if id(weight) not in self._prepared or self._prepared[id(weight)][0] != latest:
             self._prepared[id(weight)] = (latest, {})
@@ -266,23 +285,16 @@ class _TakeLayers(TorchFunctionMode):
             self.executor.uses += 1
             return x.clone(memory_format=torch.contiguous_format)
         if func is F.linear and x.ndim == 2 and is_dense_layer(*args, **kwargs):
-            taken = self._dense(*args, **kwargs)
+            taken = self.executor.take_dense(self.owner, *args, **kwargs)
         elif func is F.max_pool2d:
             taken = self._step(match_pooling(x.shape, Pooling(*args[1:], **kwargs)), x)
         elif func is not torch.conv2d:
             taken = None
         elif covers_whole_map(x, call := Convolution(*args[1:], **kwargs)):
-            taken = self._dense(x, call.weight, call.bias)
+            taken = self.executor.take_dense(self.owner, x, call.weight, call.bias)
         else:
             taken = self._step(match_convolution(x.shape, call), x)
         return func(*args, **kwargs) if taken is None else taken
-
-    def _dense(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        verdict = worth.dense_gains(x, weight, self.executor.frozen)
-        self.executor.uses += worth.depends_on_zeros(x, weight)  # then it says nothing of other inputs of this shape
-        if tell := watcher.get():
-            tell([self.owner, weight], verdict)
-        return self.executor.run_dense(x, weight, bias) if verdict else None
 
     def _step(self, step: Step | None, x: Tensor) -> Tensor | None:
         layout = Layout(x.shape, x.stride())

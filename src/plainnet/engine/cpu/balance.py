@@ -5,6 +5,7 @@ Moving each channel's size from the weights to the input leaves the sum as it wa
 """
 
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +13,12 @@ import torch
 from torch import Tensor
 
 from plainnet.engine.cpu import threads
-from plainnet.engine.cpu.memory import Workspace
+from plainnet.engine.cpu.memory import Resources, Workspace
 from plainnet.engine.cpu.pointwise import scaling
+from plainnet.engine.steps import Block, Step
 from plainnet.kernels.balance import IGNORED, LEAST_EVEN_SIZE, MOST_IGNORED, SampleJob, find_uneven
 from plainnet.kernels.pointwise import Epilogue
+from plainnet.kernels.ties import may_be_quantised
 
 
 class Balanced(NamedTuple):
@@ -24,17 +27,36 @@ class Balanced(NamedTuple):
     """For the input. None where the weights are even as they are."""
 
 
-def balance(weight: Tensor, groups: int, backward: bool, workspace: Workspace) -> Balanced | None:
+def look_even(layers: Sequence[tuple[Block, bool]], workspace: Workspace) -> list[bool]:
+    """By a sample of each block's filters, going forward or `backward`. Nearly all layers do."""
+    launches = []
+    verdicts = [array("f", [0] * block.groups) for block, _ in layers]
+    for (block, backward), own in zip(layers, verdicts, strict=True):
+        filters, channels, taps, _ = block.weight.shape
+        per_filter, per_channel, *per_tap = block.weight.stride()
+        filters //= block.groups
+        shape = (channels, filters, taps) if backward else (filters, channels, taps)
+        steps = (per_channel, per_filter) if backward else (per_filter, per_channel)
+        job = SampleJob(block.weight, shape, (per_filter * filters, *steps, *per_tap), own.buffer_info()[0])  # type: ignore[arg-type]
+        launches.append(threads.Launch(find_uneven, job, block.groups, 2 * shape[1]))
+    threads.run_now(launches, workspace)
+    return [not any(own) for own in verdicts]
+
+
+def even_blocks(steps: Sequence[Step], workspace: Workspace) -> set[tuple[int, bool]]:
+    """For `Resources.even`. One launch for all layers and both directions costs less than one for each."""
+    blocks = [step for step in steps if isinstance(step, Block) and step.stride == 1]
+    blocks = [block for block in blocks if may_be_quantised("fast", block.weight.shape[1])]
+    layers = [(block, backward) for block in blocks for backward in (False, True)]
+    verdicts = look_even(layers, workspace) if layers else []
+    return {(id(block), backward) for (block, backward), is_even in zip(layers, verdicts, strict=True) if is_even}
+
+
+def balance(block: Block, backward: bool, resources: Resources) -> Balanced | None:
     """None where int16 is unsafe: some output reads only a part of the channels, which may be the small part."""
-    filters, channels, taps, _ = weight.shape
-    per_filter, per_channel, per_row, per_column = weight.stride()
-    counts = (filters // groups, channels)[:: -1 if backward else 1]
-    steps = (per_filter, per_channel)[:: -1 if backward else 1]
-    strides = (per_filter * filters // groups, steps[0], steps[1], per_row, per_column)
-    verdicts = array("f", [0] * groups)
-    job = SampleJob(weight, (counts[0], counts[1], taps), strides, verdicts.buffer_info()[0])
-    threads.run_now([threads.Launch(find_uneven, job, groups, 2 * counts[1])], workspace)
-    return _evened(weight, groups, backward) if any(verdicts) else Balanced(weight, None)
+    if (id(block), backward) in resources.even or all(look_even([(block, backward)], resources.workspace)):
+        return Balanced(block.weight, None)
+    return _evened(block.weight, block.groups, backward)
 
 
 @np.errstate(all="ignore")

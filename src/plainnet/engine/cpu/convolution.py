@@ -82,7 +82,7 @@ def _transforming(plan: Plan, weight: Tensor, backward: bool, workspace: Workspa
 
 def _filters(plan: Plan, weight: Tensor, group: int, backward: bool, resources: Resources, stages: Stages) -> Any:
     """Transformed, if tasks share them."""
-    workspace, _, prepared = resources
+    workspace, _, prepared, _ = resources
     if not plan.shares_filters:
         return None
     if prepared is None:
@@ -99,7 +99,7 @@ def _filters(plan: Plan, weight: Tensor, group: int, backward: bool, resources: 
 def _balanced(block: Block, backward: bool, resources: Resources) -> Balanced | None:
     kept = {} if resources.prepared is None else resources.prepared
     if (key := ("balanced", backward)) not in kept:
-        kept[key] = balance(block.weight, block.groups, backward, resources.workspace)
+        kept[key] = balance(block, backward, resources)
     return kept[key]
 
 

@@ -90,7 +90,7 @@ def _by_input(weight: Tensor, in_int16: bool) -> _ByInput | None:
 
 
 def _forward(x: Tensor, weight: Tensor, resources: Resources) -> Tensor:
-    workspace, precision, prepared = resources
+    workspace, precision, prepared, _ = resources
     fast = precision == "fast"
     rows = x.shape[0]
     if rows > _MOST_ROWS_BOUND_BY_MEMORY and not fast:  # a second copy of the weights would gain little

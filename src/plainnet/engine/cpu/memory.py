@@ -5,7 +5,7 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -137,3 +137,5 @@ class Resources(NamedTuple):
     precision: str
     prepared: dict[Any, Any] | None
     """What has been worked out from a frozen layer's weights. None for a layer whose weights may change."""
+    even: Container[tuple[int, bool]] = ()
+    """The blocks of this call whose weights are known to suit int16 as they are: each one's id, and `backward`."""
