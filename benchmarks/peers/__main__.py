@@ -3,8 +3,8 @@
     python benchmarks/peers path/to/photos [--cells NAME ...] [--chart FILE.svg]
 
 The first run installs the peers and plainnet into WORK/venv (several GB). Each peer takes turns with plainnet, and
-each ratio is from those turns alone. Results are kept in WORK, so a stopped run goes on; delete a cell's .json file to
-measure it again.
+each ratio is the median of those turns'. Results are kept in WORK, so a stopped run goes on; delete a cell's .json
+file to measure it again.
 """
 
 import argparse
@@ -45,16 +45,14 @@ def measure(python: Path, cell: str, folder: Path, turns: int, without: list[str
     with ExitStack() as stack:
         ours = {name: Contestant(python, name, cell, folder, stack) for name in OURS}
         for name in (peer for peer in peers_for(CELLS[cell]) if set(without).isdisjoint(peer.split())):
-            rival = OURS[0] if name.endswith("float32") else OURS[1]
+            rivals = OURS if name.endswith("float32") else OURS[1:]
             with ExitStack() as own_stack:
                 peer = Contestant(python, name, cell, folder, own_stack)
-                pairs = [(peer.take_turn(), ours[rival].take_turn()) for _ in range(turns)]
-            theirs, mine = (statistics.median(times) for times in zip(*pairs, strict=True))
-            results[name] = {**peer.facts, "seconds": theirs, "rival": rival, "ratio": theirs / mine}
-            our_times[rival].append(mine)
-        if not our_times[OURS[1]]:  # with no 16-bit peer, `fast` takes turns with `exact`
-            gains = [ours[OURS[0]].take_turn() / ours[OURS[1]].take_turn() for _ in range(turns)]
-            our_times[OURS[1]] = [statistics.median(our_times[OURS[0]]) / statistics.median(gains)]
+                rounds = [(peer.take_turn(), {each: ours[each].take_turn() for each in rivals}) for _ in range(turns)]
+            ratios = {rival: [theirs / mine[rival] for theirs, mine in rounds] for rival in rivals}
+            results[name] = {**peer.facts, "seconds": statistics.median(each[0] for each in rounds), "ratios": ratios}
+            for rival in rivals:
+                our_times[rival] += [mine[rival] for _, mine in rounds]
         return {name: {**ours[name].facts, "seconds": statistics.median(our_times[name])} for name in OURS} | results
 
 
@@ -73,7 +71,7 @@ def main() -> None:
     parser.add_argument("photos", help="a folder of photos, for the inference cells")
     parser.add_argument("--cells", nargs="+", choices=CELLS, default=list(CELLS))
     parser.add_argument("--work", type=Path, default=Path(".peers"))
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--without", nargs="+", default=[], help="leave out peers with these words, such as bf16")
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()

@@ -1,19 +1,19 @@
 """The comparison as Markdown tables and a chart."""
 
 from pathlib import Path
+from statistics import median
 
 from cells import CELLS, OURS
 
 
-def closest_peer(results: dict[str, dict], ours: str) -> tuple[str, float]:
-    """The fastest peer that plainnet has to beat, and the ratio. `fast` faces everything down to 16 bits."""
-    gain = results[OURS[0]]["seconds"] / results[OURS[1]]["seconds"]
-    ratios = {
-        name: facts["ratio"] * (1 if facts["rival"] == ours else gain)
-        for name, facts in results.items()
-        if name not in OURS and not name.endswith("int8") and (ours == OURS[1] or facts["rival"] == ours)
-    }
-    return min(ratios.items(), key=lambda item: item[1])
+def closest_peer(results: dict[str, dict], ours: str) -> tuple[str, list[float]]:
+    """The fastest peer that plainnet has to beat, and each turn's ratio. `fast` faces everything down to 16 bits."""
+    peers = {name: facts.get("ratios", {}) for name, facts in results.items() if not name.endswith("int8")}
+    return min(((name, own[ours]) for name, own in peers.items() if ours in own), key=lambda item: median(item[1]))
+
+
+def _spread(ratios: list[float]) -> str:
+    return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def _milliseconds(cell: str, facts: dict) -> str:
@@ -25,7 +25,7 @@ def print_cell(cell: str, results: dict[str, dict]) -> None:
     print("| --- " * 6 + "|")
     for name, facts in results.items():
         error = "" if facts["error"] is None else f"{facts['error']:.1e}"
-        ratio = f"{facts['ratio']:.2f}x {facts['rival'].split()[1]}" if "ratio" in facts else ""
+        ratio = ", ".join(f"{_spread(own)} {ours.split()[1]}" for ours, own in facts.get("ratios", {}).items())
         costs = f"{facts['megabytes']:.0f} | {facts['start_up']:.1f}"
         print(f"| {name} | {_milliseconds(cell, facts)} | {error} | {costs} | {ratio} |", flush=True)
 
@@ -38,8 +38,8 @@ def print_summary(results: dict[str, dict]) -> None:
     for cell, own in results.items():
         columns = []
         for ours in OURS:
-            peer, ratio = closest_peer(own, ours)
-            columns += [_milliseconds(cell, own[ours]), f"{peer}, {_milliseconds(cell, own[peer])}", f"{ratio:.2f}x"]
+            peer, ratios = closest_peer(own, ours)
+            columns += [_milliseconds(cell, own[ours]), f"{peer}, {_milliseconds(cell, own[peer])}", _spread(ratios)]
         print(f"| {CELLS[cell].title} | {' | '.join(columns)} |")
 
 
@@ -50,7 +50,7 @@ def draw_chart(results: dict[str, dict], path: Path) -> None:
     matplotlib.rcParams["svg.fonttype"] = "none"
     axes = Figure((8, 0.5 * len(results) + 1), layout="constrained").subplots()
     for ours, offset in zip(OURS, (-0.2, 0.2), strict=True):
-        ratios = [closest_peer(own, ours)[1] for own in results.values()]
+        ratios = [median(closest_peer(own, ours)[1]) for own in results.values()]
         bars = axes.barh([row + offset for row in range(len(results))], ratios, 0.38, label=ours.split()[1])
         axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=9)
     axes.axvline(1, color="black", linewidth=1)

@@ -13,7 +13,7 @@ from plainnet.options import PRECISIONS
 
 @type_checked()
 def accelerate[Module: nn.Module](module: Module, precision: str = "exact", frozen: bool = False) -> Module:
-    """A stand-in for `module` whose convolutions, batch norm, ReLU, LRN, pooling and dense layers run faster.
+    """A stand-in for `module` whose convolutions, norms, activations, pools and dense layers run faster.
 
     `precision` is "exact" for float32, or "fast" for 16 bits: int16 within a CPU's convolutions, and autocast on CUDA.
 
