@@ -280,7 +280,9 @@ def test_tanh_is_accurate_from_the_tiny_to_the_huge():
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_wide_stages_take_a_few_images_at_a_time(monkeypatch, frozen):
-    monkeypatch.setattr("plainnet.engine.executor._FEWEST_WIDE_VALUES", 1)
+    monkeypatch.setattr("plainnet.engine.executor._FEWEST_WIDE_PIXELS", 100)
+    monkeypatch.setattr("plainnet.engine.executor._VALUES_PER_THREAD", 0)
+    monkeypatch.setattr("plainnet.engine.executor._FEWEST_WIDE_VALUES", 0)
     monkeypatch.setattr("plainnet.engine.executor._VALUES_AT_A_TIME", 2 * 16 * 32 * 32)
     layers = nn.Sequential(block(3, 16, pool=False), block(16, 16), block(16, 16), block(16, 20)).eval()
     x = torch.randn(5, 3, 32, 32)
@@ -288,6 +290,18 @@ def test_wide_stages_take_a_few_images_at_a_time(monkeypatch, frozen):
         assert relative_error(plainnet.accelerate(layers, frozen=frozen)(x), layers(x)) < 1e-5
         assert [len(call.args[1]) for call in run.call_args_list] == [2] * 6 + [1] * 3 + [5]
         assert relative_error(plainnet.accelerate(layers.train())(x), layers(x)) < 1e-5  # by the batch's statistics
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+@torch.no_grad()
+def test_nor_do_results_depend_on_how_many_images_that_is(monkeypatch, precision):
+    layers = nn.Sequential(block(3, 64, pool=False), block(64, 64), block(64, 96)).eval()
+    x = torch.randn(3, 3, 46, 46)
+    whole = plainnet.accelerate(layers, precision)(x)
+    monkeypatch.setattr("plainnet.engine.executor._VALUES_AT_A_TIME", 0)
+    monkeypatch.setattr("plainnet.engine.executor._VALUES_PER_THREAD", 0)
+    monkeypatch.setattr("plainnet.engine.executor._FEWEST_WIDE_VALUES", 0)
+    assert torch.equal(plainnet.accelerate(layers, precision)(x), whole)
 
 
 def test_kernels_run_on_pytorchs_threads_which_last_between_launches(monkeypatch):

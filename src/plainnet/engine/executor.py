@@ -36,8 +36,10 @@ _TAKEN = (torch.conv2d, F.linear, F.adaptive_avg_pool2d, F.max_pool2d)
 _FEWEST_STEPS_REPLAYED = 3
 _MOST_REPLAYED = 1 << 20  # floats
 _FEWEST_WIDE_VALUES = 1 << 19  # in one image's maps
+_FEWEST_WIDE_PIXELS = 2048  # with fewer, a convolution's rounding would depend on how many images it takes at a time
 _VALUES_AT_A_TIME = 1 << 23
-_NARROWING = 16
+_VALUES_PER_THREAD = 1 << 21
+_NARROWING = 4
 _CONVOLVED = "convolved by plainnet"
 _MOST_LAYERS_BEFORE_A_POOL = 3
 _running: ContextVar["Executor | None"] = ContextVar("running", default=None)
@@ -246,17 +248,18 @@ def _wide_start(steps: Sequence[Step], x: Tensor) -> _WideStart | None:
     if x.shape[0] == 1 or torch.is_grad_enabled():
         return None
     layout = Layout(x.shape, x.stride())
-    widest = 0
+    widest = narrowed = 0
     for count, step in enumerate(steps, 1):
-        if isinstance(step, Block) and uses_batch_statistics(step.norm):
-            break
+        if isinstance(step, Block):
+            pixels = math.prod(step.convolved_shape(layout.shape)[2:])
+            if pixels < _FEWEST_WIDE_PIXELS or uses_batch_statistics(step.norm):
+                break
         layout = step.output_layout(layout)
         values = math.prod(layout.shape[1:])
-        if widest >= _FEWEST_WIDE_VALUES and values * _NARROWING <= widest:
-            images = max(1, _VALUES_AT_A_TIME // widest)
-            return _WideStart(count, images) if images < x.shape[0] else None
         widest = max(widest, values)
-    return None
+        narrowed = count if widest >= max(_FEWEST_WIDE_VALUES, values * _NARROWING) else narrowed
+    images = max(_VALUES_AT_A_TIME, _VALUES_PER_THREAD * torch.get_num_threads()) // max(1, widest) or 1
+    return _WideStart(narrowed, images) if narrowed and images < x.shape[0] else None
 
 
 def _was_convolved(x: Tensor) -> bool:
