@@ -138,7 +138,7 @@ def multiply_tile(builder: Any, quantised: int, transposed: int, vectors: int, *
                 scalar = from_left(term, row)
                 for vector, factor in enumerate(factors):
                     total = multiply_add(builder, scalar, factor, builder.load(sums[row, vector]))
-                    builder.store(pinned(builder, total) if quantised else total, sums[row, vector])
+                    builder.store(_pinned(builder, total) if quantised else total, sums[row, vector])
         rights.move(count * PANEL)
         for cursor in lefts:
             cursor.move(builder.mul(stride, INT64(count)) if transposed else count)
@@ -169,7 +169,7 @@ def multiply_tile(builder: Any, quantised: int, transposed: int, vectors: int, *
                     store(sums, adds)
 
 
-def pinned(builder: Any, vector: Any) -> Any:
+def _pinned(builder: Any, vector: Any) -> Any:
     """Keeps LLVM from regrouping integer sums, for which it has no registers to spare."""
     return builder.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], side_effect=False)
 
