@@ -241,7 +241,8 @@ def test_results_repeat_bit_for_bit(precision):
 
 @pytest.mark.parametrize("precision", ["exact", "fast"])
 @pytest.mark.parametrize(("images", "frozen"), [(2, False), (2, True), (48, False), (48, True)])
-def test_results_do_not_depend_on_the_thread_count(precision, images, frozen):
+def test_results_do_not_depend_on_the_thread_count(monkeypatch, precision, images, frozen):
+    monkeypatch.setattr("plainnet.engine.cpu.memory._LARGEST_OWN_SCRATCH", 1 << 19)  # so that both kinds are used
     layers = nn.Sequential(
         block(3, 40), block(40, 272, pool=False), block(272, 64), nn.Flatten(), nn.Linear(1024, 2100)
     )

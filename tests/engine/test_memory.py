@@ -1,5 +1,7 @@
 import tracemalloc
 
+import pytest
+
 from plainnet.engine.cpu.memory import Workspace
 
 
@@ -25,13 +27,15 @@ def test_ever_changing_sizes_do_not_pile_up():
     assert held < 2 * 4 * 1_000_000
 
 
-def test_one_large_call_leaves_nothing_behind_but_a_habit_does(monkeypatch):
+@pytest.mark.parametrize("take", [Workspace.empty, Workspace.scratch])
+def test_one_large_call_leaves_nothing_behind_but_a_habit_does(monkeypatch, take):
+    monkeypatch.setattr("plainnet.engine.cpu.memory._LARGEST_OWN_SCRATCH", 100_000)
     monkeypatch.setattr("plainnet.engine.cpu.memory._ALWAYS_KEPT", 200_000)
     workspace = Workspace()
 
     def held_after(size):
         with workspace.during_a_call():
-            output = workspace.empty(size)
+            output = take(workspace, size)
         del output
         return tracemalloc.get_traced_memory()[0] / 4
 

@@ -17,6 +17,7 @@ _SMALLEST_KEPT = 1 << 14  # floats; the C allocator reuses smaller blocks by its
 _CACHE_LINE = 16  # floats
 _LOOSEST_FIT = 2  # a buffer serves requests down to half its size
 _ALWAYS_KEPT = 1 << 26  # floats
+_LARGEST_OWN_SCRATCH = 1 << 23  # floats
 _CALLS_REMEMBERED = 32
 _CALLS_THAT_MAKE_A_HABIT = 3
 _SLACK = 1.5  # what may be held, as a multiple of the most that was ever in use at once
@@ -96,7 +97,9 @@ class Workspace:
         return torch.from_numpy(view)
 
     def scratch(self, size: int) -> Tensor:
-        """For one kernel's run. Each calling thread keeps its own."""
+        """For one kernel's run. Each calling thread keeps its own, unless it is too large to keep for good."""
+        if size > _LARGEST_OWN_SCRATCH:
+            return self.empty(size)
         held, kept = getattr(self._per_thread, "scratch", (-1, None))
         if held < size:
             self._per_thread.scratch = size, (kept := self.keep(torch.from_numpy(_aligned(size))))
