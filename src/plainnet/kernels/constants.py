@@ -1,7 +1,10 @@
-"""What the kernels must agree on with the code that stands in for them in PyTorch. It needs no Numba."""
+"""What the kernels share with code that must not load Numba."""
 
 LINEAR, RELU, TANH = range(3)
 """The activations that can follow a convolution."""
+
+LINE = 16
+"""Floats in a line of the cache."""
 
 SHORTEST = 1e-10
 SMALLEST_ENERGY = 1e-12

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from plainnet.kernels.constants import LINE
 from plainnet.kernels.jit import helper, specialised
 from plainnet.kernels.microkernels import Grid, multiply_tile, prefetch
 from plainnet.kernels.simd import Floats
-from plainnet.kernels.target import LANES, LINE, PANEL, ROWS, TERMS_PER_PREFETCH
+from plainnet.kernels.target import LANES, PANEL, ROWS, TERMS_PER_PREFETCH
 
 
 class Prefetch(NamedTuple):

@@ -31,5 +31,3 @@ PANEL = VECTORS * LANES
 """Output channels that one matrix product covers."""
 STRIP = 8 * LANES
 """Columns that one row of a sparse product covers: enough sums to hide each other's latency."""
-LINE = 16
-"""Floats in a line of the cache."""

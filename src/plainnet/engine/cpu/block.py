@@ -24,19 +24,19 @@ def run_block(x: Tensor, block: Block, resources: Resources) -> Tensor:
     tracked = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
     if tracked or uses_batch_statistics(block.norm):
         return _TrackedBlock.apply(*inputs, block, resources)
-    return _finished(x, block, inputs[2:], resources)
+    return _finished(x, block, resources)
 
 
 @threads.queued
-def _finished(x: Tensor, block: Block, vectors: Any, resources: Resources) -> Tensor:
+def _finished(x: Tensor, block: Block, resources: Resources) -> Tensor:
     """Nothing needs z, so each tile is finished before it leaves the cache."""
-    epilogue = _epilogue(block, vectors, None, resources.workspace)
+    epilogue = _epilogue(block, None, resources.workspace)
     y = convolve(x, block, resources, epilogue, tracked=False)
     resources.workspace.keep((epilogue, [*(resources.prepared or {}).values()]))
     return y
 
 
-def _epilogue(block: Block, vectors: Any, moments: Tensor | None, workspace: Workspace) -> Epilogue:
+def _epilogue(block: Block, moments: Tensor | None, workspace: Workspace) -> Epilogue:
     """The bias and batch norm as one centre, scale and shift. The batch's `moments` outrank stored statistics."""
     norm = block.norm
     running: tuple[Any, Any] = None, None
@@ -50,7 +50,7 @@ def _epilogue(block: Block, vectors: Any, moments: Tensor | None, workspace: Wor
     channels = block.weight.shape[0]
     padded = pointwise.padded(channels)
     table = workspace.empty(4, padded)
-    parameters = Vectors(*(vector if vector is None else vector.contiguous() for vector in vectors))
+    parameters = Vectors(*(vector if vector is None else vector.contiguous() for vector in block.parameters()[1:]))
     blocks = 0 if moments is None else moments.shape[0]
     eps = 0.0 if norm is None else float(norm.eps)
     job = NormJob(channels, padded, parameters, moments, blocks, *running, eps, momentum, table)
@@ -65,21 +65,21 @@ class _TrackedBlock(torch.autograd.Function):
     @threads.queued
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *inputs, block, resources = arguments
-        x, weight, *vectors = inputs
+        x, weight = inputs[:2]
         workspace = resources.workspace
         ctx.block = block
         ctx.resources = resources
         ctx.from_batch = uses_batch_statistics(block.norm)
         if block.norm is None and not block.pool and block.activation != TANH:
             # ReLU's output shows its choices, and can stand for z.
-            y = z = convolve(x, block, resources, _epilogue(block, vectors, None, workspace), tracked=True)
+            y = z = convolve(x, block, resources, _epilogue(block, None, workspace), tracked=True)
             ctx.epilogue = pointwise.unchanged(weight.shape[0])._replace(activation=block.activation)
         else:
             if ctx.from_batch:
                 z, moments = convolve_and_measure(x, block, resources)
             else:
                 z, moments = convolve(x, block, resources, None, tracked=True), None
-            ctx.epilogue = _epilogue(block, vectors, moments, workspace)
+            ctx.epilogue = _epilogue(block, moments, workspace)
             quantised = may_be_quantised(resources.precision, min(weight.shape[:2]))
             y = pointwise.epilogue_forward(z, ctx.epilogue, workspace, quantised)
         ctx.save_for_backward(z, *inputs)

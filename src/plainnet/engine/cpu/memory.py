@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from plainnet.kernels.constants import LINE
+
 _SMALLEST_KEPT = 1 << 14  # floats; the C allocator reuses smaller blocks by itself
-_CACHE_LINE = 16  # floats
 _LOOSEST_FIT = 2  # a buffer serves requests down to half its size
 _ALWAYS_KEPT = 1 << 26  # floats
 _LARGEST_OWN_SCRATCH = 1 << 23  # floats
@@ -24,8 +25,8 @@ _SLACK = 1.5  # what may be held, as a multiple of the most that was ever in use
 
 
 def _aligned(size: int) -> np.ndarray:
-    memory = np.empty(size + _CACHE_LINE, np.float32)  # NumPy asks the system for huge pages
-    start = -memory.ctypes.data // memory.itemsize % _CACHE_LINE
+    memory = np.empty(size + LINE, np.float32)  # NumPy asks the system for huge pages
+    start = -memory.ctypes.data // memory.itemsize % LINE
     return memory[start : start + size]
 
 

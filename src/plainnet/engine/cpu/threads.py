@@ -87,7 +87,7 @@ _queue = _Queue()
 def queued[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """The function's kernels run as it returns, so it must not read what they write.
 
-    A kernel pushes Python out of the caches, so Python is several times quicker in one stretch than between kernels.
+    A kernel pushes Python out of the caches, so Python is quicker in one stretch than between kernels.
     """
 
     @wraps(function)
