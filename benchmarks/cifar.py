@@ -18,7 +18,7 @@ import torch
 from whole_process import timed_training
 
 import plainnet
-from plainnet.training.recipes import TUNED_FOR_KNOWN_SETS
+from plainnet.training.recipes import TUNED_FOR_PHOTOS
 
 TABLE = Path(__file__).parents[1] / "docs" / "cifar.csv"
 PUBLISHED = {"92.64%: this network after 350 epochs": 92.64, "94.16%: with a larger head, after 200 epochs": 94.16}
@@ -45,7 +45,7 @@ def recorded() -> list[dict[str, str]]:
 
 
 def measure(data: str, arch: str, epochs: int | None, seed: int) -> None:
-    run = {"arch": arch, "epochs": str(epochs or TUNED_FOR_KNOWN_SETS.epochs), "seed": str(seed)}
+    run = {"arch": arch, "epochs": str(epochs or TUNED_FOR_PHOTOS.epochs), "seed": str(seed)}
     if any(run.items() <= row.items() for row in recorded()):
         return
     stock = stock_epoch()

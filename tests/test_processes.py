@@ -43,6 +43,31 @@ assert not any("gloo" in file.read_text() for file in pathlib.Path("/proc/self/t
 """
 
 
+# It is stopped inside an epoch, one step after the late layers have joined.
+STOPPED_SCRIPT = """
+import contextlib, signal, sys
+import plainnet
+from plainnet import processes
+from plainnet.training.train import Trainer
+
+options = {"arch": "vgg16_cifar", "width": 0.125, "epochs": 4, "photos": True, "device": "cpu"}
+step = Trainer.step
+
+def stopping(self, *arguments):
+    if self.steps_done() == 10:
+        signal.raise_signal(signal.SIGINT)
+    return step(self, *arguments)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with processes.joined():
+    plainnet.train(sys.argv[1], out="whole", **options)
+    Trainer.step = stopping
+    with contextlib.suppress(KeyboardInterrupt):
+        plainnet.train(sys.argv[1], out="broken", **options)
+    plainnet.resume("broken")
+"""
+
+
 def torchrun(count, *arguments):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", count, *arguments]
     command[3:3] = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
@@ -88,6 +113,15 @@ def test_two_processes_do_the_work_of_one(photos):
     assert [line.split(",")[0] for line in Path("labels.csv").read_text().splitlines()[1:]] == paths
     assert Path("maps/paths.txt").read_text().splitlines() == paths
     np.testing.assert_allclose(np.load("maps/fc7.npy"), two.features(paths, "fc7")["fc7"], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="torchrun needs libuv, which PyTorch for Windows is built without")
+def test_three_processes_resume_a_layer_schedule_bit_for_bit(photos):
+    Path("job.py").write_text(STOPPED_SCRIPT)
+    job = torchrun(3, "job.py", photos)
+    _, said = job.communicate(timeout=300)
+    assert job.returncode == 0 and "Resuming after epoch 3 and 2 steps" in said, said
+    assert Path("whole/model.safetensors").read_bytes() == Path("broken/model.safetensors").read_bytes()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it finds the workers in /proc")

@@ -1,5 +1,6 @@
 """Share a job among the processes that torchrun starts. Outside `joined`, all of this acts as one process would."""
 
+import inspect
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,9 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
 
 from plainnet.errors import PlainnetError
 from plainnet.terminal import muted
@@ -87,6 +90,37 @@ def all_reduce(tensor: Tensor) -> Tensor:
     if world().size > 1:
         distributed.all_reduce(tensor)
     return tensor
+
+
+def average(vectors: Sequence[Tensor]) -> None:
+    """Give each its mean over the processes, in one exchange."""
+    if vectors:
+        means = all_reduce(torch.cat(list(vectors))).div_(world().size)
+        for vector, mean in zip(vectors, means.split([len(each) for each in vectors]), strict=True):
+            vector.copy_(mean)
+
+
+def sharing_gradients(net: nn.Module) -> nn.Module:
+    """For processes that start with the same weights. Its buffers are left alone."""
+    if world().size == 1:
+        return net
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+    shared = DistributedDataParallel(net, init_sync=False, **options)
+    if next(net.parameters()).is_cpu:
+        shared.register_comm_hook(world().size, _average_each)
+    return shared
+
+
+def _average_each(size: int, bucket: distributed.GradBucket) -> Future[Tensor]:
+    """A sum's rounding depends on its place in the bucket, which moves after a first step, and so on resuming."""
+    sums = [distributed.all_reduce(own.div_(size), async_op=True).get_future() for own in bucket.gradients()]
+
+    def whole_bucket(done: Future[Any]) -> Tensor:
+        done.wait()  # which passes on a failure
+        return bucket.buffer()
+
+    return torch.futures.collect_all(sums).then(whole_bucket)
 
 
 def rank_zero_only[**Arguments, Outcome](function: Callable[Arguments, Outcome]) -> Callable[Arguments, Outcome]:

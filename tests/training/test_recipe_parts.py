@@ -7,7 +7,7 @@ import plainnet
 from plainnet.training.init import initialise
 from plainnet.training.muon import Muon, orthogonalise
 from plainnet.training.optim import rate_factor
-from plainnet.training.recipes import CLASSIC, TUNED, TUNED_FOR_KNOWN_SETS, TUNED_UNNORMALISED, scaled
+from plainnet.training.recipes import CLASSIC, TUNED, TUNED_FOR_PHOTOS, TUNED_UNNORMALISED, scaled
 
 
 def by_singular_values(matrix):
@@ -76,12 +76,12 @@ def test_without_batch_norm_every_layer_starts_at_its_scale():
 
 
 def test_longer_runs_take_smaller_steps_and_more_augmentation():
-    recipes = [scaled(TUNED_FOR_KNOWN_SETS, {"epochs": epochs}, 50_000, 32) for epochs in (1, 8, 20, 50, 1000)]
+    recipes = [scaled(TUNED_FOR_PHOTOS, {"epochs": epochs}, 50_000, 32) for epochs in (1, 8, 20, 50, 1000)]
     rates = [recipe.learning_rate for recipe in recipes]
     changes = [(recipe.augmentation.shift, recipe.augmentation.cutout) for recipe in recipes]
     assert rates == sorted(rates, reverse=True) and rates[0] == rates[1] > rates[2]
     assert changes == sorted(changes) and changes[0] == (2, 0) and changes[-1] == (4, 14)
-    assert scaled(TUNED_FOR_KNOWN_SETS, {"epochs": 20}, 500, 32).augmentation.cutout == 0
+    assert scaled(TUNED_FOR_PHOTOS, {"epochs": 20}, 500, 32).augmentation.cutout == 0
 
 
 def test_a_stack_is_orthogonalised_as_its_matrices_are():

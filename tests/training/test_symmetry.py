@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 import plainnet
 from plainnet.training.init import initialise
+from plainnet.training.muon import orthogonalise
 from plainnet.training.symmetry import Twins
 
 
@@ -34,8 +35,24 @@ def test_shared_gradients_are_those_of_the_batch_and_its_mirror_image(name, opti
     torch.testing.assert_close(net(x), net(x.flip(3)))
     both = torch.autograd.grad(F.cross_entropy(net(torch.cat([x, x.flip(3)])), labels.repeat(2)), trained)
     F.cross_entropy(net(x), labels).backward()
-    Twins(net).share_gradients()
-    torch.testing.assert_close([parameter.grad for parameter in trained], list(both))
+    (twins := Twins(net)).share_gradients()
+    for parameter, expected in zip(trained, both, strict=True):
+        if parameter.ndim < 4:
+            torch.testing.assert_close(parameter.grad, expected)
+        else:
+            halves = twins.halves(parameter)
+            blocks = halves.split(parameter.grad[None])
+            torch.testing.assert_close(halves.join(blocks).view_as(expected), expected)
+            update = halves.join(orthogonalise(blocks, in_blocks=True)).view_as(expected)
+            torch.testing.assert_close(update, orthogonalise(expected.flatten(1)).view_as(expected), rtol=0, atol=1e-5)
+
+
+def test_a_stack_of_layers_is_halved_as_each_is():
+    net = symmetric_network("vgg11_cifar", width=0.125)
+    halves = Twins(net).halves(weight := net.layer("conv5_1").weight)
+    stack = torch.randn(3, *weight.shape) * torch.tensor([1, 1e-3, 50]).view(-1, 1, 1, 1, 1)
+    updates = [halves.join(orthogonalise(halves.split(some), in_blocks=True)) for some in (stack, *stack.split(1))]
+    torch.testing.assert_close(updates[0], torch.cat(updates[1:]))
 
 
 def test_a_mirrored_run_gives_a_plain_network_that_answers_both_sides_alike(photos):

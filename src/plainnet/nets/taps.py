@@ -19,9 +19,12 @@ class Taps(nn.Module):
     """Shares the layers of `net` up to the last one named, and holds none of the later ones.
 
     With `after`, its input is that layer's output. No stage that a pooled head reads may end before it.
+    The layers in `without` are passed over.
     """
 
-    def __init__(self, net: Network, names: Collection[str], after: str | None = None) -> None:
+    def __init__(
+        self, net: Network, names: Collection[str], after: str | None = None, without: Collection[str] = ()
+    ) -> None:
         super().__init__()
         known = list(net.layers(nn.Module))
         if not names:
@@ -37,7 +40,8 @@ class Taps(nn.Module):
         """The layers that lead to each named one, or stage, from the one before."""
         stretch: list[nn.Module] = []
         for name, path, layer in layers:
-            stretch += [nn.Flatten(), layer] if path.startswith("classifier") else [layer]
+            if name not in without:
+                stretch += [nn.Flatten(), layer] if path.startswith("classifier") else [layer]
             if name in (*names, *self.stages, *pools):
                 may_overwrite = any(getattr(each, "inplace", False) for each in stretch)
                 together = layer if name in pools else nn.Sequential(*[_Clone()] * may_overwrite, *stretch)
@@ -60,8 +64,8 @@ class Taps(nn.Module):
 class Output(Taps):
     """The output of one layer."""
 
-    def __init__(self, net: Network, name: str, after: str | None = None) -> None:
-        super().__init__(net, [name], after)
+    def __init__(self, net: Network, name: str, after: str | None = None, without: Collection[str] = ()) -> None:
+        super().__init__(net, [name], after, without)
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(x)[self.names[0]]

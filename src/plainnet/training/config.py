@@ -33,6 +33,9 @@ class Config(Reading, Options, Runtime):
     epochs: int | None = option("N", "By default, the recipe's.", within=(1, _MANY))
     batch_size: int | None = option("N", "By default, the recipe's.", within=(2, _MANY))
     learning_rate: float | None = option("RATE", "By default, the recipe's.", within=(1e-30, 1e30))
+    layer_schedule: bool | None = option(
+        "", "Let some layers join late and the first finish early. By default, from scratch."
+    )
     images_per_pass: int | None = option("N", "Run larger batches in parts, to save memory.", within=(1, _MANY))
     seed: int = option("N", "Decides the first weights and the batches.", 0, within=(0, 2**63 - 1))
     split_seed: int | None = option("N", "Decides the split or the folds. By default, --seed.", within=(0, 2**63 - 1))
@@ -51,7 +54,10 @@ class Config(Reading, Options, Runtime):
         "NAME", "crop, pad or stretch. By default, by the shapes.", None, ("crop", "pad", "stretch")
     )
     scale: int | Sequence[int] | None = option("S[,S]", "Crop from images with this short side, or one in this range.")
-    mirror: bool | None = option("", "Mirror training images. By default, only where harmless.")
+    photos: bool | None = option(
+        "", "Ordinary photos: mirror them, change their colours, hide patches. By default, in public sets."
+    )
+    mirror: bool | None = option("", "Mirror training images. By default, only --photos.")
     symmetric: bool | None = option("", "Tie each filter to a mirrored twin. By default, in mirrored runs that can.")
     vertical_flip: bool = option("", "Augmentation: turn images upside down.", False)
     turns: bool = option("", "Augmentation: right-angle turns and mirrors, for images with no up.", False)

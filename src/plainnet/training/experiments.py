@@ -33,7 +33,17 @@ _TRAINING_ERROR = 0.25  # the mark in the AlexNet paper's figure 1
 _OF_THE_SPLIT = ("split", "split_seed", "test", "validation")
 _FIXED = ("data", "seed", "out", "quiet", *_OF_THE_SPLIT, *Reading.declarations())
 # These change nothing, or act only through the rows, the weights, the recipe and the preprocessing.
-_INDIRECT = ("threads", "weights", "train_images", "train_from", "fine_tune", "balance", "fit", "scale")
+_INDIRECT = (
+    "threads",
+    "weights",
+    "train_images",
+    "train_from",
+    "fine_tune",
+    "balance",
+    "fit",
+    "scale",
+    "layer_schedule",
+)
 
 
 class Trial(NamedTuple):
@@ -98,6 +108,8 @@ def compare(
     _check(setting, values, seeds, settings)
     given = {name: value for name, value in with_weights_on_file(settings).items() if value is not None}
     given = ({} if "split" in given else {"validation": _VALIDATION_SHARE}) | given
+    if setting in ("arch", *Options.declarations()):  # late layers would hide what depth does, and favour some arms
+        given = {"layer_schedule": False} | given
     configs = [Config.from_keywords(given | ({} if value is None else {setting: value})) for value in values]
     labels = [_label(None if v is None else getattr(c, setting)) for v, c in zip(values, configs, strict=True)]
     located = locate(data)

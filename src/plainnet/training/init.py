@@ -13,6 +13,7 @@ from plainnet.nets.layers import Layer, pooled_stages
 from plainnet.nets.network import Network, build
 from plainnet.nets.options import vary
 from plainnet.nets.pooling import StagePool
+from plainnet.training.layer_schedule import blocks_of, can_whiten
 from plainnet.training.setup import Setup, own_names
 from plainnet.training.symmetry import Twins
 
@@ -37,7 +38,7 @@ def first_network(setup: Setup, images: Sequence[np.ndarray]) -> Network:
         net = build(str(config.arch), len(setup.dataset.classes), **config.network_options().given())
         sample = torch.randperm(len(images))[: max(2, _SAMPLE_PIXELS // preprocessing.size**2)].tolist()
         inputs = from_rgb(preprocessing.normalise(preprocessing.pixels(images[row] for row in sample)), net)
-        initialise(net, recipe.initialisation, inputs, recipe.symmetric)
+        initialise(net, recipe.initialisation, inputs, recipe.symmetric, recipe.late_layers())
     if setup.start is not None:
         transfer(setup.start, net, setup.dataset.classes if setup.dataset.targets is None else (), recipe.copied_convs)
     return net
@@ -72,12 +73,15 @@ def transfer(source: Model, net: Network, classes: Sequence[str], copied_convs: 
 
 
 @torch.no_grad()
-def initialise(net: Network, method: str, images: Tensor, symmetric: bool = False) -> None:
-    """`images` is a normalised sample of the training set. Parameters that are not to be trained are frozen."""
+def initialise(net: Network, method: str, images: Tensor, symmetric: bool = False, late: Sequence[str] = ()) -> None:
+    """`images` is a normalised sample of the training set. Parameters that are not to be trained are frozen.
+
+    The `late` convolutions are left as the identity.
+    """
     if method == "whitened":
         _for_batch_norm(net, images, symmetric)
     elif method == "unit_variance":
-        _with_unit_variance(net, images)
+        _with_unit_variance(net, images, late)
     elif method in ("alexnet", "glorot"):
         _as_in_the_papers(net, method)
 
@@ -117,16 +121,19 @@ def _for_batch_norm(net: Network, images: Tensor, symmetric: bool) -> None:
         norm.weight.requires_grad_(False)
 
 
-def _with_unit_variance(net: Network, images: Tensor) -> None:
+def _with_unit_variance(net: Network, images: Tensor, late: Sequence[str]) -> None:
     """Scale and centre each layer on real images, in order (after Mishkin and Matas, 2016)."""
     _whiten_and_pass_through(net, images)
     x = images[: max(8, len(images) // 20)]
     weighted = net.weighted_layers()
+    for name in late:
+        weighted.pop(name).get_parameter("bias").zero_()
+    passed_over = blocks_of(net, late)
     stages = dict.fromkeys(pooled_stages(net.describe()), x)
     for name, layer in net.layers(nn.Module).items():
         if isinstance(layer, StagePool):
             x = layer(*stages.values())
-        elif not isinstance(layer, nn.Dropout):
+        elif not isinstance(layer, nn.Dropout) and name not in passed_over:
             x = layer(x.flatten(1) if isinstance(layer, nn.Linear) else x)
         if name in stages:
             stages[name] = x
@@ -143,7 +150,7 @@ def _with_unit_variance(net: Network, images: Tensor) -> None:
 def _whiten_and_pass_through(net: Network, images: Tensor, symmetric: bool = False) -> None:
     """The first layer whitens, if it has the filters for that, and later ones begin near the identity."""
     first, *others = net.layers(nn.Conv2d).values()
-    if first.out_channels >= 2 * first.weight[0].numel():
+    if can_whiten(first.out_channels, first.weight[0].numel()):
         _whiten(first, next(iter(net.layers(nn.BatchNorm2d).values()), None), images, symmetric)
         first.weight.requires_grad_(False)
     for conv in others:

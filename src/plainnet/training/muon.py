@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from plainnet.engine import cuda
+from plainnet.training.symmetry import Twins
 
 _A = 3.4445
 _B = -4.7750
@@ -16,16 +17,16 @@ _C = 2.0315
 _STEPS = 3
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
+def orthogonalise(matrix: Tensor, in_blocks: bool = False) -> Tensor:
     """Push the singular values towards 1 with Newton-Schulz steps X <- (a + b XX^T + c (XX^T)^2) X.
 
     Every step multiplies X by a polynomial in XX^T, so the steps run on that small square and touch X just twice.
-    A stack of matrices is done at once.
+    A stack of matrices is done at once. With `in_blocks`, each is given as the blocks on its diagonal.
     """
     if matrix.shape[-2] > matrix.shape[-1]:
-        return orthogonalise(matrix.mT).mT
+        return orthogonalise(matrix.mT, in_blocks).mT
     gram = matrix @ matrix.mT
-    squared_norm = _diagonal(gram).float().sum(-1).clamp(min=1e-30)[..., None, None]
+    squared_norm = _diagonal(gram).float().sum((-2, -1) if in_blocks else -1, keepdim=True).clamp(min=1e-30)[..., None]
     gram /= squared_norm
     factor = _polynomial(gram)
     product = (factor * squared_norm.rsqrt()).to(matrix.dtype)
@@ -37,7 +38,8 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 def _polynomial(gram: Tensor) -> Tensor:
-    factor = (torch.addmm if gram.ndim == 2 else torch.baddbmm)(gram, gram, gram, beta=_B, alpha=_C)
+    each = gram if gram.ndim == 2 else gram.flatten(0, -3)
+    factor = (torch.addmm if gram.ndim == 2 else torch.baddbmm)(each, each, each, beta=_B, alpha=_C).view(gram.shape)
     _diagonal(factor).add_(_A)
     return factor
 
@@ -64,11 +66,22 @@ def velocity_of(optimiser: torch.optim.Optimizer, weight: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """A group with no "weight_decay" is rescaled to a fixed norm instead, which suits filters before batch norm."""
+    """A group with no "weight_decay" is rescaled to a fixed norm instead, which suits filters before batch norm.
 
-    def __init__(self, groups: Iterable[dict[str, Any]], rate: float, momentum: float, dtype: torch.dtype) -> None:
+    With `twins`, it steps as if they had shared their gradients.
+    """
+
+    def __init__(
+        self,
+        groups: Iterable[dict[str, Any]],
+        rate: float,
+        momentum: float,
+        dtype: torch.dtype,
+        twins: Twins | None = None,
+    ) -> None:
         super().__init__(groups, {"lr": rate, "momentum": momentum})
         self.dtype = dtype
+        self.twins = twins
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -82,8 +95,12 @@ class Muon(torch.optim.Optimizer):
             velocity = velocity_of(self, weight)
             torch.add(weight.grad, velocity, alpha=group["momentum"], out=velocity)
             torch.add(weight.grad, velocity, alpha=group["momentum"], out=direction)  # Nesterov's
-        updates = orthogonalise(directions.flatten(2).squeeze(0)).view(directions.shape)
-        for (weight, group), update in zip(alike, updates, strict=True):
+        if self.twins:
+            halves = self.twins.halves(first)
+            updates = halves.join(orthogonalise(halves.split(directions), in_blocks=True))
+        else:
+            updates = orthogonalise(directions.flatten(2).squeeze(0))
+        for (weight, group), update in zip(alike, updates.view(directions.shape), strict=True):
             if "weight_decay" in group:
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
             else:
@@ -95,5 +112,6 @@ class Muon(torch.optim.Optimizer):
         sets = defaultdict(list)
         for group in self.param_groups:
             for weight in group["params"]:
-                sets[id(weight) if weight.is_cpu else weight.shape].append((weight, group))
+                if weight.grad is not None:
+                    sets[id(weight) if weight.is_cpu else weight.shape].append((weight, group))
         return sets.values()

@@ -1,7 +1,7 @@
 """Which optimiser, at which rate, trains each parameter."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from plainnet.training.init import output_scale
 from plainnet.training.muon import Muon, quickest_dtype, velocity_of
 from plainnet.training.recipes import Recipe
 from plainnet.training.run_folder import Epoch
+from plainnet.training.symmetry import Twins
 
 # SGD beside Muon. Rates are for each image in the batch.
 _SHIFT_RATE = 0.053
@@ -35,7 +36,8 @@ class Optimisers:
 
     def __init__(self, net: Network, recipe: Recipe, batch_size: int, runtime: Runtime) -> None:
         self.net = net
-        self.each = make_optimisers(net, recipe, batch_size, runtime.precision)
+        self.twins = Twins(net) if recipe.symmetric else None
+        self.each = make_optimisers(net, recipe, batch_size, runtime.precision, self.twins)
         self.groups = [group for optimiser in self.each for group in optimiser.param_groups]
         self.full_rates = [group["lr"] for group in self.groups]
         is_in_sixteen_bits = torch.device(runtime.device).type == cuda.DEVICE_TYPE and runtime.precision == "fast"
@@ -45,16 +47,23 @@ class Optimisers:
             # Fused SGD would make its momentum uninitialised, and keep it so if the scaler skips the first step.
             table[key] = blank.to(runtime.device).contiguous()
 
-    def scale_rates(self, factor: float) -> None:
+    def scale_rates(self, factor: float, tapers: Mapping[Tensor, float]) -> None:
+        """`tapers` has a further factor for some parameters. Each is in a group of its own layer."""
         for group, rate in zip(self.groups, self.full_rates, strict=True):
-            group["lr"] = rate * factor
+            group["lr"] = rate * factor * next((tapers[own] for own in group["params"] if own in tapers), 1)
 
     def step(self) -> None:
+        if self.twins:
+            self.twins.share_gradients()
         for optimiser in self.each:
             self.scaler.unscale_(optimiser)  # before any clipping
             self.scaler.step(optimiser)
             optimiser.zero_grad()
         self.scaler.update()
+
+    def tie_twins(self) -> None:
+        if self.twins:
+            self.twins.tie()
 
     def entries(self) -> Iterator[tuple[str, dict[str, Tensor], str, Tensor]]:
         """For each tensor that an optimiser keeps: its name in a checkpoint, its table and key, and its first value."""
@@ -86,7 +95,9 @@ class PaperSGD(Optimizer):
                 weight.add_(velocity)
 
 
-def make_optimisers(net: Network, recipe: Recipe, batch_size: int, precision: str) -> list[Optimizer]:
+def make_optimisers(
+    net: Network, recipe: Recipe, batch_size: int, precision: str, twins: Twins | None = None
+) -> list[Optimizer]:
     rate = recipe.learning_rate
     momentum = recipe.momentum
     decay = recipe.weight_decay
@@ -109,7 +120,8 @@ def make_optimisers(net: Network, recipe: Recipe, batch_size: int, precision: st
     filters = [conv.weight for conv in net.layers(nn.Conv2d).values() if conv.weight.requires_grad]
     dtype = quickest_dtype(filters[0].device) if precision == "fast" else torch.float32
     if recipe.optimiser == "muon_sgd":
-        return [Muon([{"params": filters}], rate, momentum, dtype), _sgd_beside_muon(net, recipe, batch_size)]
+        groups = [{"params": [weight]} for weight in filters]
+        return [Muon(groups, rate, momentum, dtype, twins), _sgd_beside_muon(net, recipe, batch_size)]
     # Each layer's steps are in proportion to its first weights, whatever scale the initialisation found for them.
     sizes = {weight: float(weight.detach().norm()) / math.sqrt(len(weight)) for weight in filters}
     groups = [{"params": [weight], "lr": rate * size, "weight_decay": decay / size} for weight, size in sizes.items()]
@@ -126,7 +138,7 @@ def _sgd_beside_muon(net: Network, recipe: Recipe, batch_size: int) -> Optimizer
     head_scale = net.head().in_features ** 2
     shifts = [norm.bias for norm in net.layers(nn.BatchNorm2d).values()]
     groups = [
-        {"params": shifts, "lr": _SHIFT_RATE * batch_size, "weight_decay": recipe.weight_decay},
+        *({"params": [own], "lr": _SHIFT_RATE * batch_size, "weight_decay": recipe.weight_decay} for own in shifts),
         {
             "params": [net.head().weight],
             "lr": _HEAD_RATE * batch_size / head_scale,

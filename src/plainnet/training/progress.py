@@ -13,6 +13,7 @@ from plainnet.options import Runtime
 from plainnet.runtime import own_random_state
 from plainnet.tasks import TASKS
 from plainnet.terminal import abridged, duration, is_quiet, say, so_many, warn
+from plainnet.training.layer_schedule import Span
 from plainnet.training.run_folder import Epoch
 from plainnet.training.setup import Settings, Setup
 
@@ -26,6 +27,10 @@ _IMAGES_TO_FINE_TUNE = 500
 _IMAGES_FOR_EACH_OUTPUT = 100
 _GOOD_ENOUGH = 0.95
 _FIXED_SECONDS = 8  # building the network, saving it and drawing the report
+_TAKEN_FOR_PHOTOS = "The classes are those of a public set, so --photos is on"
+_NOT_TAKEN_FOR_PHOTOS = (
+    "If these are ordinary photos, whose labels survive mirroring and changes of colour, add --photos"
+)
 
 
 def announce(setup: Setup) -> None:
@@ -54,9 +59,19 @@ def announce(setup: Setup) -> None:
     balance = ", uneven classes balanced" if recipe.balanced else ""
     place = config.device + (f" in {config.processes} processes" if config.processes > 1 else "")
     say(f"{choice} on {place}: {method if recipe.descends else 'one pass'}{balance}")
+    if recipe.spans:
+        say(f"Layer schedule: {_describe_spans(recipe.spans)}. --no-layer-schedule trains all throughout")
+    if recipe.descends and config.photos is None and config.recipe == "tuned":
+        say(_TAKEN_FOR_PHOTOS if recipe.photos else _NOT_TAKEN_FOR_PHOTOS)
     say(f"Input: {setup.settings.preprocessing.describe()}")
     seconds = expected_seconds(setup)
     say(f"Expected time: about {duration(round(seconds, -1 if seconds < 600 else -2))}")
+
+
+def _describe_spans(spans: dict[str, Span]) -> str:
+    early = ", ".join(name for name, span in spans.items() if span.end < 1)
+    late = ", ".join(name for name, span in spans.items() if span.start)
+    return f"an early finish for {early}" + (f"; a late start for {late}" if late else "")
 
 
 def expected_seconds(setup: Setup) -> float:
@@ -73,6 +88,10 @@ def expected_seconds(setup: Setup) -> float:
         passes = round((passes + later) * recipe.map_crop**2 + frozen * recipe.kept_views / recipe.epochs)
     else:
         passes += summary.multiply_adds
+    for layer in (layer for layer in summary.layers if layer.name in recipe.spans):
+        span = recipe.spans[layer.name]
+        passes -= round(layer.multiply_adds * (3 * span.start + 2 * (1 - span.end)))
+        weights -= round(layer.parameters * span.start)
     image = _PER_MULTIPLY_ADD * passes + _PER_PIXEL * summary.size**2
     step = _PER_TRAINED_WEIGHT * weights + _PER_FROZEN_WEIGHT * (summary.parameters - weights)
     descent = recipe.descends * counts["train"] * (image + step / recipe.batch_size)

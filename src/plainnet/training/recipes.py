@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +18,7 @@ from plainnet.nets.architectures import LARGEST_SMALL_INPUT, Architecture
 from plainnet.nets.layers import Layer
 from plainnet.tasks import TASKS
 from plainnet.training.config import Config
+from plainnet.training.layer_schedule import Span, spans_for
 from plainnet.training.symmetry import can_be_symmetric
 
 _SHORT_RUN = 8  # epochs
@@ -63,6 +64,10 @@ class Recipe:
     """A deeper network takes only so many convolutions from its starting weights, and its others stay random."""
     frozen: tuple[str, ...] = ()
     """Layers that keep their starting weights."""
+    spans: dict[str, Span] = field(default_factory=dict)
+    """The layer schedule. Convolutions that it leaves out train throughout."""
+    photos: bool = False
+    """Whether the images are taken for ordinary photos, whose labels survive a mirror or a change of colour."""
     first_head_penalty: float | None = None
     last_head_penalty: float | None = None
     """If given, the head is fitted by itself before the first epoch or after the last, with this weight penalty."""
@@ -83,6 +88,9 @@ class Recipe:
         if self.epochs < 1 or self.batch_size < 2 or not 0 < self.learning_rate <= 1e30:
             raise PlainnetError("epochs, batch_size or learning_rate is out of range")
 
+    def late_layers(self) -> list[str]:
+        return [name for name, span in self.spans.items() if span.start]
+
     def images_for_head(self, images: int, classes: int) -> tuple[int, int]:
         """How many of the training images the head is fitted on, first and last. The first fit need only be a start."""
         enough = max(_IMAGES_TO_START_A_HEAD, _IMAGES_PER_CLASS_TO_START_A_HEAD * classes)
@@ -93,7 +101,7 @@ class Recipe:
 
 # After David Page's cifar10-fast and Keller Jordan's airbench, on an unchanged VGG.
 TUNED = Recipe(
-    epochs=10,
+    epochs=20,
     batch_size=500,
     optimiser="muon_sgd",
     learning_rate=0.14,
@@ -105,18 +113,16 @@ TUNED = Recipe(
     norm_momentum=0.4,
     fewest_steps=12,
     grows_with_length=True,
+    images_for_all_epochs=60_000,
     augmentation=Augmentation(shift=2, border="reflect", mirror="alternate"),
 )
 
-# For the public sets, whose classes are known to survive a change of colour or a hidden patch. Others' may not.
-TUNED_FOR_KNOWN_SETS = replace(
-    TUNED, epochs=22, augmentation=replace(TUNED.augmentation, colour_jitter=0.15, cutout=14)
-)
+# In other images, a change of colour or a hidden patch could take the evidence away.
+TUNED_FOR_PHOTOS = replace(TUNED, augmentation=replace(TUNED.augmentation, colour_jitter=0.15, cutout=14))
 
 # Where some layer has no batch norm after it, the size of its weights matters: they are set once and never rescaled.
 TUNED_UNNORMALISED = replace(
     TUNED,
-    epochs=20,
     optimiser="muon_adam",
     learning_rate=0.035,
     momentum=0.8,
@@ -129,6 +135,7 @@ TUNED_UNNORMALISED = replace(
 
 TUNED_FROM_WEIGHTS = replace(
     TUNED,
+    epochs=10,
     batch_size=32,
     optimiser="adam",
     learning_rate=3e-5,
@@ -139,6 +146,7 @@ TUNED_FROM_WEIGHTS = replace(
     initialisation="default",
     norm_momentum=0.1,
     fewest_steps=None,
+    images_for_all_epochs=None,
     grows_with_length=False,
 )
 
@@ -222,15 +230,16 @@ def recipe_for(
     config: Config, table: Architecture, layers: list[Layer], dataset: Dataset, rows: np.ndarray, start: Model | None
 ) -> Recipe:
     """For training these `layers` on these `rows`, with the user's own options on top."""
-    is_known_set = mirroring_is_harmless(dataset.classes)
-    recipe = _preset(config, table, layers, start, is_known_set, are_photos(dataset.sizes[rows]))
+    photos = mirroring_is_harmless(dataset.classes) if config.photos is None else config.photos
+    look_like_photos = are_photos(dataset.sizes[rows]) if config.photos is None else config.photos
+    recipe = _preset(config, table, layers, start, photos, look_like_photos)
     if config.train_from is not None:
         recipe = replace(recipe, frozen=_frozen_before(config.train_from, layers))
     recipe = scaled(recipe, _given(config, recipe), len(rows), table.size)
 
     mirrors = config.symmetric or config.mirror
     if mirrors is None:  # asking for a paper's recipe is asking for its mirrors
-        mirrors = is_known_set or config.turns or (config.recipe == "paper" and not are_characters(dataset.classes))
+        mirrors = photos or config.turns or (config.recipe == "paper" and not are_characters(dataset.classes))
     mirror = recipe.augmentation.mirror if mirrors else "never"
     may_be_symmetric = recipe.initialisation == "whitened" and can_be_symmetric(table)
     if config.symmetric and not may_be_symmetric:
@@ -238,8 +247,16 @@ def recipe_for(
             "--symmetric is for a vgg*_cifar network under the tuned recipe, from scratch, at a multiple of 32 pixels, "
             "with batch norm, even widths and plain pools, and without LRN or hidden dense layers. Leave it out."
         )
+    may_be_scheduled = config.recipe == "tuned" and start is None and table.size <= LARGEST_SMALL_INPUT
+    if config.layer_schedule and not may_be_scheduled:
+        raise PlainnetError(
+            f"--layer-schedule is for the tuned recipe, from scratch, up to {LARGEST_SMALL_INPUT} px. Leave it out."
+        )
+    is_scheduled = may_be_scheduled and config.layer_schedule is not False
     return replace(
         recipe,
+        photos=photos,
+        spans=spans_for(table, _doublings(recipe, len(rows))) if is_scheduled else {},
         augmentation=replace(replace(recipe.augmentation, **_given(config, recipe.augmentation)), mirror=mirror),
         symmetric=may_be_symmetric and mirror != "never" and config.symmetric is not False,
         balanced=TASKS[dataset.task].is_uneven(dataset, rows) if config.balance is None else config.balance,
@@ -251,7 +268,7 @@ def _given(config: Config, part: Recipe | Augmentation) -> dict[str, Any]:
 
 
 def _preset(
-    config: Config, table: Architecture, layers: list[Layer], start: Model | None, is_known: bool, of_photos: bool
+    config: Config, table: Architecture, layers: list[Layer], start: Model | None, photos: bool, look_like_photos: bool
 ) -> Recipe:
     all_normalised = table.batch_norm and not table.dense and table.head == "dense"
     if config.head_only:
@@ -261,12 +278,14 @@ def _preset(
     if config.recipe == "classic":
         return CLASSIC if all_normalised and start is None else replace(CLASSIC, learning_rate=0.01)
     if start is None:
-        return TUNED_UNNORMALISED if not all_normalised else TUNED_FOR_KNOWN_SETS if is_known else TUNED
+        return TUNED_UNNORMALISED if not all_normalised else TUNED_FOR_PHOTOS if photos else TUNED
     if table.size <= LARGEST_SMALL_INPUT or len(_convs(layers)) != len(_convs(start.net.describe())):
         return TUNED_FROM_WEIGHTS
     pools = [index for index, layer in enumerate(layers) if layer.kind == "pool"]
     last_two_stages = _convs(layers[pools[-3] if len(pools) > 2 else 0 :]) or _convs(layers)[-1:]
-    preset = FINE_TUNING if table.head == "dense" else FINE_TUNING_POOLED if of_photos else FINE_TUNING_POOLED_WHOLE
+    preset = (
+        FINE_TUNING if table.head == "dense" else FINE_TUNING_POOLED if look_like_photos else FINE_TUNING_POOLED_WHOLE
+    )
     return replace(preset, frozen=_frozen_before(last_two_stages[0], layers))
 
 
@@ -307,9 +326,8 @@ def scaled(preset: Recipe, given: dict[str, Any], images: int, size: int) -> Rec
     rate = preset.learning_rate
     shift = preset.augmentation.shift
     cutout = preset.augmentation.cutout
-    if preset.grows_with_length:  # epochs of only a few steps count for less
-        length = recipe.epochs * min(1, count_batches(images, recipe.batch_size) / _STEPS_IN_A_FULL_EPOCH)
-        doublings = math.log2(max(1, length / _SHORT_RUN))
+    if preset.grows_with_length:
+        doublings = _doublings(recipe, images)
         rate /= 2 ** (doublings / 3)
         shift += min(2, round(0.75 * doublings))
         cutout = min(cutout, round(7 * doublings))
@@ -317,3 +335,9 @@ def scaled(preset: Recipe, given: dict[str, Any], images: int, size: int) -> Rec
         rate = round(rate * math.sqrt(min(recipe.batch_size, images) / preset.batch_size), 4)
     augmentation = replace(preset.augmentation, shift=shift * size // 32, cutout=cutout * size // 32)
     return replace(recipe, learning_rate=given.get("learning_rate", rate), augmentation=augmentation)
+
+
+def _doublings(recipe: Recipe, images: int) -> float:
+    """How far the run is beyond a short one. Epochs of only a few steps count for less."""
+    length = recipe.epochs * min(1, count_batches(images, recipe.batch_size) / _STEPS_IN_A_FULL_EPOCH)
+    return math.log2(max(1, length / _SHORT_RUN))

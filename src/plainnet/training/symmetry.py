@@ -25,6 +25,52 @@ def can_be_symmetric(architecture: Architecture) -> bool:
     )
 
 
+class Halves:
+    """In sums and differences of twins, a layer's filters are two blocks on a diagonal, each of half the side.
+
+    That is a rotation, so orthogonalising the blocks gives the same result, for a quarter of the work.
+    """
+
+    def __init__(self, rows: Tensor, columns: Tensor) -> None:
+        """Each row's twin, and each column's."""
+        row_pairs, row_lengths = _pairs(rows)
+        column_pairs, column_lengths = _pairs(columns)
+        # (4, row pairs, column pairs): the places of the four entries that two pairs have in common
+        corners = row_pairs[[0, 0, 1, 1], :, None] * len(columns) + column_pairs[[0, 1, 1, 0], None]
+        self._corners = corners.flatten().int()
+        self._lengths = row_lengths[:, None] * column_lengths
+        sources = torch.arange(corners[:2].numel(), dtype=torch.int32, device=rows.device)
+        self._sources = sources.new_empty(len(rows) * len(columns))
+        self._sources[corners.flatten()] = sources.repeat(2)
+
+    def split(self, filters: Tensor) -> Tensor:
+        """A stack of layers to (layers, 2, rows, columns). What twins do not share is dropped."""
+        corners = _take(filters, self._corners).view(-1, 2, 2, *self._lengths.shape)
+        return _sum_and_difference(corners[:, 0].add_(corners[:, 1])).mul_(self._lengths / 4)
+
+    def join(self, blocks: Tensor) -> Tensor:
+        """Back to (layers, weights)."""
+        return _take(_sum_and_difference(blocks).div_(self._lengths), self._sources)
+
+
+def _pairs(twins: Tensor) -> tuple[Tensor, Tensor]:
+    """Each pair once, as (2, pairs), and the length of a vector that is 1 at its members."""
+    firsts = (twins >= torch.arange(len(twins), device=twins.device)).nonzero()[:, 0]
+    return torch.stack([firsts, twins[firsts]]), (1 + (twins[firsts] != firsts)).sqrt()
+
+
+def _take(stack: Tensor, places: Tensor) -> Tensor:
+    return stack.flatten(1).squeeze(0).index_select(-1, places).view(len(stack), -1)
+
+
+def _sum_and_difference(pairs: Tensor) -> Tensor:
+    """Along the second axis."""
+    both = pairs.new_empty(pairs.shape)
+    torch.add(pairs[:, 0], pairs[:, 1], out=both[:, 0])
+    torch.sub(pairs[:, 0], pairs[:, 1], out=both[:, 1])
+    return both
+
+
 class Twins:
     """Channels pair off with their neighbours in every layer, but for those whose first filter is its own twin."""
 
@@ -46,12 +92,17 @@ class Twins:
             if tensor.ndim > 1 and tensor is not first:
                 columns = columns[twins[: len(columns)]]
             self._places[tensor] = rows, (columns.flip(-1) if tensor.ndim == 4 else columns).flatten()
-        self._spares = [first.new_empty(max(map(Tensor.numel, weights))) for _ in range(2 * first.is_cpu)]
+        self._halves: dict[torch.Size, Halves] = {}
+
+    def halves(self, filters: Tensor) -> Halves:
+        if filters.shape not in self._halves:
+            self._halves[filters.shape] = Halves(*self._places[filters])
+        return self._halves[filters.shape]
 
     def share_gradients(self) -> None:
-        """Leave each gradient as that of the batch together with its mirror image."""
+        """Leave each gradient as that of the batch together with its mirror image. Muon does so for the filters."""
         for tensor, places in self._places.items():
-            if tensor.grad is not None:
+            if tensor.grad is not None and tensor.ndim < 4:
                 self._average(tensor.grad, *places)
 
     def tie(self) -> None:
@@ -62,10 +113,4 @@ class Twins:
     @torch.no_grad()
     def _average(self, tensor: Tensor, rows: Tensor, columns: Tensor) -> None:
         matrix = tensor.flatten(1) if tensor.ndim > 1 else tensor[:, None]
-        if tensor.is_cpu:  # where fresh memory would cost more than the work
-            swapped, mirrored = (spare[: tensor.numel()].view(matrix.shape) for spare in self._spares)
-            torch.index_select(matrix, 0, rows, out=swapped)
-            torch.index_select(swapped, 1, columns, out=mirrored)
-        else:
-            mirrored = matrix[rows[:, None], columns]
-        tensor.add_(mirrored.view(tensor.shape)).mul_(0.5)
+        tensor.add_(matrix[rows[:, None], columns].view(tensor.shape)).mul_(0.5)

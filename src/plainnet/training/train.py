@@ -1,6 +1,5 @@
 """Training, top to bottom: `train` sets a run up. `Trainer.fit` is its epochs, steps, validation and checkpoints."""
 
-import inspect
 import math
 import os
 import statistics
@@ -37,12 +36,12 @@ from plainnet.training.config import Config
 from plainnet.training.fitted import Fitted, conclude, first_model, in_model_units, with_history
 from plainnet.training.frozen_maps import FrozenMaps, last_frozen_pool
 from plainnet.training.interruptions import Interruptions
+from plainnet.training.layer_schedule import LayerSchedule, blocks_of
 from plainnet.training.one_pass import fit_in_one_pass
 from plainnet.training.optim import Optimisers, fit_head, rate_factor
 from plainnet.training.progress import announce, say_epoch, warn_of_flat_loss
 from plainnet.training.run_folder import Epoch, Partway, Progress, RunFolder, TrainedModel
 from plainnet.training.setup import Setup, lasting_name, set_up, starting_point, with_weights_on_file
-from plainnet.training.symmetry import Twins
 
 Images = dict[str, Sequence[np.ndarray]]
 _SOONEST_SAVE_ON_A_CARD = 30  # seconds. There, saving can take longer than an epoch
@@ -183,11 +182,10 @@ class Trainer:
         self.history: list[Epoch] = []
         self.validation_logits: Tensor | None = None
         self.restore()
-        self.twins = Twins(net) if recipe.symmetric else None
-        pool = last_frozen_pool(net.describe(), recipe)
+        self.layer_schedule = LayerSchedule(net, recipe.spans, recipe.epochs * len(self.batches))
+        self.frozen_pool = pool = last_frozen_pool(net.describe(), recipe)
         self.frozen_maps = FrozenMaps(self.model, pool, self.batches, recipe, config) if pool else None
-        trained = Output(net, net.describe()[-1].name, after=pool) if pool else net
-        self.accelerated = _in_every_process(accelerate(trained, config.precision))
+        self.choose_layers()
         self.images_per_pass = config.images_per_pass or batch_size
 
     def fit(self) -> None:
@@ -232,7 +230,9 @@ class Trainer:
         self.frozen.eval()
         for batch in self.batches.epoch(epoch, self.steps):
             self.seed(epoch, self.steps, processes.world().rank)  # for dropout
-            factor = rate_factor(recipe, epoch * steps + self.steps, recipe.epochs * steps, self.history)
+            if self.steps_done() and self.layer_schedule.changes_at(self.steps_done()):
+                self.change_layers(batch)
+            factor = rate_factor(recipe, self.steps_done(), recipe.epochs * steps, self.history)
             self.totals += self.step(batch, factor)
             self.steps += 1
             is_read = self.device.type == "cpu" or self.steps % _STEPS_BETWEEN_READINGS == 0
@@ -240,8 +240,7 @@ class Trainer:
                 raise NotFiniteError("the loss is NaN or infinite")
             advance(batch.whole)
             self.checkpoint_if_due()
-        if self.twins:
-            self.twins.tie()
+        self.optimisers.tie_twins()
 
         if epoch + 1 == recipe.epochs:
             self.accelerated = self.model.net  # which frees the kernels' buffers
@@ -261,13 +260,31 @@ class Trainer:
             seconds=round(clock() - self.started, 2),
         )
 
+    def steps_done(self) -> int:
+        return len(self.history) * len(self.batches) + self.steps
+
+    def choose_layers(self) -> None:
+        """Those that the next step runs, and those that it trains."""
+        net = self.model.net
+        self.layer_schedule.freeze_finished(self.steps_done())
+        waiting = blocks_of(net, self.layer_schedule.waiting(self.steps_done()))
+        run = Output(net, net.describe()[-1].name, self.frozen_pool, waiting) if self.frozen_pool or waiting else net
+        self.accelerated = processes.sharing_gradients(accelerate(run, self.config.precision))
+
+    def change_layers(self, batch: Batch) -> None:
+        """Before the step on `batch`, at which some join or finish."""
+        inputs = self.model.inputs(batch.pixels[: self.images_per_pass])
+        self.layer_schedule.join(self.steps_done(), inputs, self.config.precision)
+        self.optimisers.tie_twins()
+        self.choose_layers()
+
     def step(self, batch: Batch, factor: float) -> Tensor:
         """One update, at this share of the full rates. Returns the whole batch's summed loss and metric."""
         if batch.whole < self.config.processes:
             raise PlainnetError(f"A batch of {batch.whole} cannot be shared by {self.config.processes} processes.")
         at_once = min(len(batch.rows), self.images_per_pass)
         with advising_on_memory(f"Resume or train with --images-per-pass below {at_once}, or train a smaller network."):
-            self.optimisers.scale_rates(factor)
+            self.optimisers.scale_rates(factor, self.layer_schedule.tapers(self.steps_done()))
             if self.frozen_maps:
                 inputs = self.frozen_maps(batch, len(self.history))
             else:
@@ -289,9 +306,10 @@ class Trainer:
                 weight = len(own) * self.config.processes / whole  # the processes' gradients are averaged
                 self.optimisers.scaler.scale(loss * weight).backward()
             totals += torch.stack([loss.detach() * len(own), self.loss.summed_metric(logits.detach(), own)])
-        if self.twins:
-            self.twins.share_gradients()
         self.optimisers.step()
+        if self.config.processes > 1:  # each has seen its own images, and a checkpoint holds only one's
+            learning = (layer for layer in net.modules() if layer.training)
+            processes.average([own for layer in learning for own in layer.buffers(recurse=False) if own.ndim])
         return totals
 
     def validate(self) -> tuple[float | None, float | None]:
@@ -368,11 +386,8 @@ class Trainer:
         self.totals = torch.tensor([partway.loss, partway.metric], device=self.device)
 
     def settle(self) -> Partway:
-        """Make the state fit to be saved, and say where in the epoch it stands."""
+        """Check that the state is fit to be saved, and say where in the epoch it stands."""
         state = self.state()
-        for name, tensor in state.items() if self.config.processes > 1 else ():
-            if name.endswith(("running_mean", "running_var")):  # each process has seen its own images
-                processes.all_reduce(tensor).div_(self.config.processes)
         if (
             not torch.stack([tensor.sum().to(self.device) for tensor in (self.totals, *state.values())])
             .isfinite()
@@ -440,10 +455,3 @@ class Trainer:
             f"{kept if self.saved_epochs else 'No model was saved'}. "
             f"Train again with a --learning-rate below {self.recipe.learning_rate:g}."
         )
-
-
-def _in_every_process(net: nn.Module) -> nn.Module:
-    """Each process keeps its own running statistics. The option for that has two names, by PyTorch's version."""
-    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
-    return net if processes.world().size == 1 else DistributedDataParallel(net, **options)
