@@ -1,9 +1,13 @@
+import json
+
 import pytest
 import torch
 from float64_reference import relative_error
+from samples import make_images
 from torch.nn import functional as F
 
 import plainnet
+from plainnet.data.known import CIFAR10_CLASSES
 from plainnet.training.init import initialise
 from plainnet.training.muon import Muon, orthogonalise
 from plainnet.training.optim import rate_factor
@@ -82,6 +86,26 @@ def test_longer_runs_take_smaller_steps_and_more_augmentation():
     assert rates == sorted(rates, reverse=True) and rates[0] == rates[1] > rates[2]
     assert changes == sorted(changes) and changes[0] == (2, 0) and changes[-1] == (4, 14)
     assert scaled(TUNED_FOR_PHOTOS, {"epochs": 20}, 500, 32).augmentation.cutout == 0
+
+
+@pytest.mark.parametrize(("images", "epochs"), [(500, 10), (5000, 12), (45_000, 24), (10**6, 24)])
+def test_the_length_follows_the_number_of_images(images, epochs):
+    assert scaled(TUNED, {}, images, 32).epochs == scaled(TUNED_FOR_PHOTOS, {}, images, 32).epochs == epochs
+
+
+def test_renamed_classes_lose_only_what_the_announced_flag_gives_back(capsys):
+    images = make_images(40)[0]
+
+    def recipe(classes, **options):
+        model = plainnet.train((images, list(classes) * 4), epochs=1, width=0.125, **options)
+        return json.loads((model.run / "settings.json").read_text())["recipe"], capsys.readouterr().err
+
+    known, said = recipe(CIFAR10_CLASSES)
+    assert known["symmetric"] and known["augmentation"]["colour_jitter"] and "--photos is on" in said
+    renamed = ["plane", *CIFAR10_CLASSES[1:]]
+    own, said = recipe(renamed)
+    assert not own["symmetric"] and own["spans"] == known["spans"] and "add --photos" in said
+    assert recipe(renamed, photos=True)[0] == known
 
 
 def test_a_stack_is_orthogonalised_as_its_matrices_are():

@@ -25,6 +25,7 @@ _SHORT_RUN = 8  # epochs
 _STEPS_IN_A_FULL_EPOCH = 90
 _SMALLEST_DEFAULT_BATCH = 16
 _FEWEST_EPOCHS = 3
+_IMAGES_IN_A_LARGE_SET = 40_000
 _IMAGES_TO_START_A_HEAD = 1000
 _IMAGES_PER_CLASS_TO_START_A_HEAD = 10
 _MOST_IMAGES_FOR_A_HEAD = 100_000  # their features are held in memory
@@ -83,6 +84,8 @@ class Recipe:
     """Whether a longer run takes smaller steps, with more augmentation."""
     images_for_all_epochs: int | None = None
     """More images than this get fewer epochs."""
+    epochs_for_few_images: int | None = None
+    """A small set is soon learnt by heart, so it gets fewer epochs, down to these."""
 
     def __post_init__(self) -> None:
         if self.epochs < 1 or self.batch_size < 2 or not 0 < self.learning_rate <= 1e30:
@@ -101,7 +104,7 @@ class Recipe:
 
 # After David Page's cifar10-fast and Keller Jordan's airbench, on an unchanged VGG.
 TUNED = Recipe(
-    epochs=20,
+    epochs=24,
     batch_size=500,
     optimiser="muon_sgd",
     learning_rate=0.14,
@@ -113,7 +116,7 @@ TUNED = Recipe(
     norm_momentum=0.4,
     fewest_steps=12,
     grows_with_length=True,
-    images_for_all_epochs=60_000,
+    epochs_for_few_images=10,
     augmentation=Augmentation(shift=2, border="reflect", mirror="alternate"),
 )
 
@@ -123,14 +126,15 @@ TUNED_FOR_PHOTOS = replace(TUNED, augmentation=replace(TUNED.augmentation, colou
 # Where some layer has no batch norm after it, the size of its weights matters: they are set once and never rescaled.
 TUNED_UNNORMALISED = replace(
     TUNED,
+    epochs=20,
+    batch_size=250,
     optimiser="muon_adam",
     learning_rate=0.035,
     momentum=0.8,
     weight_decay=0.12,
     warm_up=0.05,
     initialisation="unit_variance",
-    grows_with_length=False,
-    augmentation=replace(TUNED.augmentation, shift=3),
+    epochs_for_few_images=None,
 )
 
 TUNED_FROM_WEIGHTS = replace(
@@ -146,7 +150,7 @@ TUNED_FROM_WEIGHTS = replace(
     initialisation="default",
     norm_momentum=0.1,
     fewest_steps=None,
-    images_for_all_epochs=None,
+    epochs_for_few_images=None,
     grows_with_length=False,
 )
 
@@ -321,6 +325,9 @@ def scaled(preset: Recipe, given: dict[str, Any], images: int, size: int) -> Rec
     if preset.images_for_all_epochs:
         share = min(1, preset.images_for_all_epochs / images) ** (1 / 3)
         defaults["epochs"] = max(_FEWEST_EPOCHS, round(preset.epochs * share))
+    if preset.epochs_for_few_images:
+        share = min(1, images / _IMAGES_IN_A_LARGE_SET) ** (1 / 3)
+        defaults["epochs"] = max(preset.epochs_for_few_images, round(preset.epochs * share))
     recipe = replace(preset, **defaults | given)
 
     rate = preset.learning_rate
