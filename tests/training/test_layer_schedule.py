@@ -22,27 +22,27 @@ def recipe(run):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "late"),
+    ("name", "options", "epochs", "late"),
     [
-        ("vgg11_cifar", {}, "5_2"),
-        ("vgg16_cifar", {}, "3_3 4_3 5_2 5_3"),
-        ("vgg19_cifar", {}, "3_3 3_4 4_3 4_4 5_2 5_3 5_4"),
-        ("vgg16_cifar", {"activation": "tanh"}, ""),
-        ("vgg11_cifar", {"widths": (8, 8, 8, 8, 8, 8, 8, 16)}, ""),
-        ("alexnet_cifar", {}, "4"),
+        ("vgg11_cifar", {}, 24, "5_2"),
+        ("vgg16_cifar", {}, 4, "3_3 4_2 4_3 5_2 5_3"),
+        ("vgg16_cifar", {}, 24, "3_3 4_3 5_2 5_3"),
+        ("vgg19_cifar", {}, 24, "3_3 3_4 4_3 4_4 5_2 5_3 5_4"),
+        ("vgg16_cifar", {"activation": "tanh"}, 4, ""),
+        ("vgg11_cifar", {"widths": (8, 8, 8, 8, 8, 16, 8, 16)}, 4, ""),
+        ("alexnet_cifar", {}, 4, "4"),
     ],
     ids=str,
 )
-def test_only_layers_that_can_be_the_identity_start_late(name, options, late):
-    spans = spans_for(vary(name, Options(**options)), 0)
+def test_only_layers_that_can_be_the_identity_start_late(name, options, epochs, late):
+    spans = spans_for(vary(name, Options(**options)), epochs)
     assert [name.removeprefix("conv") for name, span in spans.items() if span.start] == late.split()
 
 
 def test_the_first_layers_finish_in_order_and_later_in_a_longer_run():
-    short, long = (
-        [span.end for span in spans_for(vary("vgg16_cifar", Options()), doublings).values()][:4] for doublings in (0, 2)
-    )
-    assert short == sorted(short) and long == sorted(long) and short[1:] < long[1:] and long[-1] < 1
+    table = vary("vgg16_cifar", Options())
+    ends = [[span.end for span in spans_for(table, epochs).values()][:4] for epochs in (0.1, 4, 16)]
+    assert ends == [[0.1, 0.4, 0.55, 0.7], [0.1, 0.4, 0.55, 0.7], [0.1, 0.7, 0.78, 0.85]]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_the_first_layers_finish_in_order_and_later_in_a_longer_run():
 )
 def test_late_layers_change_no_answer_while_they_wait_or_as_they_join(name, options, method):
     net = plainnet.build(name, width=0.125, **options)
-    schedule = LayerSchedule(net, spans_for(vary(name, net.options), 0), 100)
+    schedule = LayerSchedule(net, spans_for(vary(name, net.options), 4), 100)
     late = schedule.waiting(0)
     x = torch.randn(16, 3, 32, 32)
     initialise(net, method, x, late=late)

@@ -20,12 +20,13 @@ from plainnet.nets.architectures import Architecture
 from plainnet.nets.network import Network
 from plainnet.nets.taps import Taps
 
-_JOIN = 0.85
-# When the first layers finish, in a short run. Of a whitening layer only the shifts are trained.
-_WHITENING_ENDS = 0.15
-_STAGES_END = (0.55, 0.8)
-_BETWEEN_LAYERS = 0.1
-_SHORTENED_BY_A_DOUBLING = 0.8  # the part of the run that they miss
+_JOIN = 0.93
+_WHITENING_ENDS = 0.1  # only its shifts are trained
+# The share of the shortest run that each of the first stages misses, and how much more for each layer before its last.
+_MISSED_BY_STAGE = (0.6, 0.3)
+_MISSED_BY_PLACE = 0.15
+_SHORTEST_RUN = 4
+_LONG_RUN = 16
 
 
 @dataclass(frozen=True)
@@ -40,18 +41,19 @@ class Span:
             raise PlainnetError("a layer's span is out of range")
 
 
-def spans_for(table: Architecture, doublings: float) -> dict[str, Span]:
-    """For a run of so many doublings beyond a short one."""
+def spans_for(table: Architecture, epochs: float) -> dict[str, Span]:
+    """A longer run keeps its first layers training for more of its length, and starts with more layers."""
     spans = {}
-    for stage, end in zip(table.stages, _STAGES_END, strict=False):
+    for stage, missed in zip(table.stages, _MISSED_BY_STAGE, strict=False):
         for place, conv in enumerate(reversed(stage.convs)):
-            missed = (1 - end + place * _BETWEEN_LAYERS) * _SHORTENED_BY_A_DOUBLING**doublings
-            spans[conv.name] = Span(end=round(1 - missed, 2))
+            share = (missed + place * _MISSED_BY_PLACE) * min(1, _SHORTEST_RUN / epochs) ** 0.5
+            spans[conv.name] = Span(end=round(1 - share, 2))
     if can_whiten((first := table.convs[0]).filters, table.in_channels * first.kernel**2):
         spans[first.name] = Span(end=_WHITENING_ENDS)
+
+    with_one_layer = table.stages[-1:] if epochs >= _LONG_RUN else table.stages[max(2, len(table.stages) - 2) :]
     for stage in table.stages if table.activation == "relu" else ():  # which alone changes nothing a second time
-        kept = 1 if stage is table.stages[-1] else 2
-        for before, conv in pairwise(stage.convs[kept - 1 :]):
+        for before, conv in pairwise(stage.convs if stage in with_one_layer else stage.convs[1:]):
             if conv.filters == before.filters and conv.groups == 1 and not conv.lrn:
                 spans[conv.name] = Span(start=_JOIN)
     return {conv.name: spans[conv.name] for conv in table.convs if conv.name in spans}

@@ -24,6 +24,7 @@ from plainnet.training.symmetry import can_be_symmetric
 _SHORT_RUN = 8  # epochs
 _STEPS_IN_A_FULL_EPOCH = 90
 _SMALLEST_DEFAULT_BATCH = 16
+_RATE_FOR_FEWER_LAYERS = 0.2  # under the layer schedule
 _FEWEST_EPOCHS = 3
 _IMAGES_IN_A_LARGE_SET = 40_000
 _IMAGES_TO_START_A_HEAD = 1000
@@ -239,6 +240,14 @@ def recipe_for(
     recipe = _preset(config, table, layers, start, photos, look_like_photos)
     if config.train_from is not None:
         recipe = replace(recipe, frozen=_frozen_before(config.train_from, layers))
+    may_be_scheduled = config.recipe == "tuned" and start is None and table.size <= LARGEST_SMALL_INPUT
+    if config.layer_schedule and not may_be_scheduled:
+        raise PlainnetError(
+            f"--layer-schedule is for the tuned recipe, from scratch, up to {LARGEST_SMALL_INPUT} px. Leave it out."
+        )
+    is_scheduled = may_be_scheduled and config.layer_schedule is not False
+    if is_scheduled and recipe.initialisation == "whitened":
+        recipe = replace(recipe, learning_rate=_RATE_FOR_FEWER_LAYERS)
     recipe = scaled(recipe, _given(config, recipe), len(rows), table.size)
 
     mirrors = config.symmetric or config.mirror
@@ -251,16 +260,10 @@ def recipe_for(
             "--symmetric is for a vgg*_cifar network under the tuned recipe, from scratch, at a multiple of 32 pixels, "
             "with batch norm, even widths and plain pools, and without LRN or hidden dense layers. Leave it out."
         )
-    may_be_scheduled = config.recipe == "tuned" and start is None and table.size <= LARGEST_SMALL_INPUT
-    if config.layer_schedule and not may_be_scheduled:
-        raise PlainnetError(
-            f"--layer-schedule is for the tuned recipe, from scratch, up to {LARGEST_SMALL_INPUT} px. Leave it out."
-        )
-    is_scheduled = may_be_scheduled and config.layer_schedule is not False
     return replace(
         recipe,
         photos=photos,
-        spans=spans_for(table, _doublings(recipe, len(rows))) if is_scheduled else {},
+        spans=spans_for(table, _length(recipe, len(rows))) if is_scheduled else {},
         augmentation=replace(replace(recipe.augmentation, **_given(config, recipe.augmentation)), mirror=mirror),
         symmetric=may_be_symmetric and mirror != "never" and config.symmetric is not False,
         balanced=TASKS[dataset.task].is_uneven(dataset, rows) if config.balance is None else config.balance,
@@ -334,7 +337,7 @@ def scaled(preset: Recipe, given: dict[str, Any], images: int, size: int) -> Rec
     shift = preset.augmentation.shift
     cutout = preset.augmentation.cutout
     if preset.grows_with_length:
-        doublings = _doublings(recipe, images)
+        doublings = math.log2(max(1, _length(recipe, images) / _SHORT_RUN))
         rate /= 2 ** (doublings / 3)
         shift += min(2, round(0.75 * doublings))
         cutout = min(cutout, round(7 * doublings))
@@ -344,7 +347,6 @@ def scaled(preset: Recipe, given: dict[str, Any], images: int, size: int) -> Rec
     return replace(recipe, learning_rate=given.get("learning_rate", rate), augmentation=augmentation)
 
 
-def _doublings(recipe: Recipe, images: int) -> float:
-    """How far the run is beyond a short one. Epochs of only a few steps count for less."""
-    length = recipe.epochs * min(1, count_batches(images, recipe.batch_size) / _STEPS_IN_A_FULL_EPOCH)
-    return math.log2(max(1, length / _SHORT_RUN))
+def _length(recipe: Recipe, images: int) -> float:
+    """In epochs. Those of only a few steps count for less."""
+    return recipe.epochs * min(1, count_batches(images, recipe.batch_size) / _STEPS_IN_A_FULL_EPOCH)
