@@ -1,9 +1,10 @@
-"""Accuracy against time on CIFAR-10: whole `plainnet train` commands, each beside the stock epoch of that moment.
+"""Accuracy against time: whole `plainnet train` commands, each beside the stock epoch of that moment.
 
     python benchmarks/cifar.py DATA [--arch vgg16_cifar] [--epochs N] [--seeds 0 1 2]
     python benchmarks/cifar.py --plot
 
-Runs are added to docs/cifar.csv, and one that is there already is not repeated. `--plot` draws docs/cifar.svg.
+Runs are added to docs/cifar.csv, and one that is there already is not repeated.
+`--plot` draws those on CIFAR-10 in docs/cifar.svg.
 """
 
 import argparse
@@ -15,10 +16,10 @@ from collections import defaultdict
 from pathlib import Path
 
 import torch
+from llvmlite.binding import get_host_cpu_name
 from whole_process import timed_training
 
 import plainnet
-from plainnet.training.recipes import TUNED_FOR_PHOTOS
 
 TABLE = Path(__file__).parents[1] / "docs" / "cifar.csv"
 PUBLISHED = {"92.64%: this network after 350 epochs": 92.64, "94.16%: with a larger head, after 200 epochs": 94.16}
@@ -45,14 +46,15 @@ def recorded() -> list[dict[str, str]]:
 
 
 def measure(data: str, arch: str, epochs: int | None, seed: int) -> None:
-    run = {"arch": arch, "epochs": str(epochs or TUNED_FOR_PHOTOS.epochs), "seed": str(seed)}
+    run = {"data": Path(data).name, "arch": arch, "epochs": str(epochs or "default"), "seed": str(seed)}
     if any(run.items() <= row.items() for row in recorded()):
         return
-    stock = stock_epoch()
+    before = stock_epoch()
     with tempfile.TemporaryDirectory() as scratch:
         flags = ["--epochs", epochs] if epochs else []
         result, seconds = timed_training(data, "--arch", arch, "--seed", seed, "--out", f"{scratch}/run", *flags)
-    rows = [*recorded(), run | {"top1": result["top1"], "seconds": round(seconds), "stock_epoch": round(stock)}]
+    times = {"seconds": round(seconds), "stock_epoch": round((before + stock_epoch()) / 2)}
+    rows = [*recorded(), run | {"top1": result["top1"]} | times | {"processor": get_host_cpu_name()}]
     TABLE.write_text("".join(",".join(map(str, cells)) + "\n" for cells in [rows[0], *(row.values() for row in rows)]))
 
 
@@ -61,26 +63,25 @@ def plot() -> None:
     from matplotlib.figure import Figure
 
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "plainnet", "font.size": 9})
-    runs = defaultdict(lambda: defaultdict(list))
+    runs = defaultdict(list)
     for row in recorded():
-        runs[row["arch"]][int(row["epochs"])].append((float(row["seconds"]) / 60, 100 * float(row["top1"])))
+        if (row["data"], row["arch"]) == ("cifar10", "vgg16_cifar"):
+            runs[row["epochs"]].append((float(row["seconds"]) / float(row["stock_epoch"]), 100 * float(row["top1"])))
+    means = {epochs: tuple(map(statistics.mean, zip(*own, strict=True))) for epochs, own in runs.items()}
     figure = Figure((7, 3.4), layout="constrained")
     axes = figure.subplots()
-    for index, (arch, lengths) in enumerate(runs.items()):
-        means = {epochs: tuple(map(statistics.mean, zip(*own, strict=True))) for epochs, own in sorted(lengths.items())}
-        axes.plot(*zip(*means.values(), strict=True), "o-", color=f"C{index}", label=arch)
-        for epochs, point in means.items():
-            axes.plot(*zip(*lengths[epochs], strict=True), ".", color=f"C{index}", alpha=0.4)
-            if len(lengths) > 1:
-                axes.annotate(f"{epochs} epochs", point, xytext=(9, -2), textcoords="offset points", color=f"C{index}")
+    axes.plot(*zip(*sorted(means.values()), strict=True), "o-", color="C0")
+    for epochs, point in means.items():
+        axes.plot(*zip(*runs[epochs], strict=True), ".", color="C0", alpha=0.4)
+        label = f"{epochs} epochs" if epochs.isdigit() else epochs
+        axes.annotate(label, point, xytext=(9, -9), textcoords="offset points", color="C0")
     for label, top1 in PUBLISHED.items():
         axes.axhline(top1, color="grey", linestyle=":")
         x, side = (0.99, "right") if top1 < 93 else (0.01, "left")  # clear of the curve
         axes.text(x, top1 + 0.03, f"Published, {label}", ha=side, va="bottom", transform=axes.get_yaxis_transform())
-    axes.set(xlabel="Minutes for the whole command, on two CPU cores", ylabel="CIFAR-10 test accuracy, %")
+    axes.set(xlabel="Time for the whole command, in epochs of stock PyTorch", ylabel="CIFAR-10 test accuracy, %")
     axes.set_xlim(0, 1.12 * axes.get_xlim()[1])
     axes.set_ylim(bottom=axes.get_ylim()[0] - 0.1)
-    axes.legend(frameon=False, loc="upper left")
     figure.savefig(TABLE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
 
 

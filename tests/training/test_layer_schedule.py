@@ -41,8 +41,8 @@ def test_only_layers_that_can_be_the_identity_start_late(name, options, epochs, 
 
 def test_the_first_layers_finish_in_order_and_later_in_a_longer_run():
     table = vary("vgg16_cifar", Options())
-    ends = [[span.end for span in spans_for(table, epochs).values()][:4] for epochs in (0.1, 4, 16)]
-    assert ends == [[0.1, 0.4, 0.55, 0.7], [0.1, 0.4, 0.55, 0.7], [0.1, 0.7, 0.78, 0.85]]
+    ends = [[span.end for span in spans_for(table, epochs).values()][:4] for epochs in (0.1, 4, 8)]
+    assert ends == [[0.1, 0.4, 0.55, 0.7], [0.1, 0.4, 0.55, 0.7], [0.1, 0.7, 0.775, 0.85]]
 
 
 @pytest.mark.parametrize(

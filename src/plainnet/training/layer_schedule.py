@@ -26,7 +26,7 @@ _WHITENING_ENDS = 0.1  # only its shifts are trained
 _MISSED_BY_STAGE = (0.6, 0.3)
 _MISSED_BY_PLACE = 0.15
 _SHORTEST_RUN = 4
-_LONG_RUN = 16
+SHORT_RUN = 8  # epochs
 
 
 @dataclass(frozen=True)
@@ -46,17 +46,22 @@ def spans_for(table: Architecture, epochs: float) -> dict[str, Span]:
     spans = {}
     for stage, missed in zip(table.stages, _MISSED_BY_STAGE, strict=False):
         for place, conv in enumerate(reversed(stage.convs)):
-            share = (missed + place * _MISSED_BY_PLACE) * min(1, _SHORTEST_RUN / epochs) ** 0.5
-            spans[conv.name] = Span(end=round(1 - share, 2))
+            share = (missed + place * _MISSED_BY_PLACE) * min(1, _SHORTEST_RUN / epochs)
+            spans[conv.name] = Span(end=round(1 - share, 3))
     if can_whiten((first := table.convs[0]).filters, table.in_channels * first.kernel**2):
         spans[first.name] = Span(end=_WHITENING_ENDS)
 
-    with_one_layer = table.stages[-1:] if epochs >= _LONG_RUN else table.stages[max(2, len(table.stages) - 2) :]
+    with_one_layer = table.stages[-1:] if epochs >= SHORT_RUN else table.stages[max(2, len(table.stages) - 2) :]
     for stage in table.stages if table.activation == "relu" else ():  # which alone changes nothing a second time
         for before, conv in pairwise(stage.convs if stage in with_one_layer else stage.convs[1:]):
             if conv.filters == before.filters and conv.groups == 1 and not conv.lrn:
                 spans[conv.name] = Span(start=_JOIN)
     return {conv.name: spans[conv.name] for conv in table.convs if conv.name in spans}
+
+
+def rate_gain(epochs: float) -> float:
+    """The few layers of a short run can take longer steps."""
+    return math.sqrt(max(1, SHORT_RUN / max(epochs, _SHORTEST_RUN)))
 
 
 def can_whiten(filters: int, inputs: int) -> bool:

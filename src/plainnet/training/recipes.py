@@ -18,13 +18,11 @@ from plainnet.nets.architectures import LARGEST_SMALL_INPUT, Architecture
 from plainnet.nets.layers import Layer
 from plainnet.tasks import TASKS
 from plainnet.training.config import Config
-from plainnet.training.layer_schedule import Span, spans_for
+from plainnet.training.layer_schedule import SHORT_RUN, Span, rate_gain, spans_for
 from plainnet.training.symmetry import can_be_symmetric
 
-_SHORT_RUN = 8  # epochs
 _STEPS_IN_A_FULL_EPOCH = 90
 _SMALLEST_DEFAULT_BATCH = 16
-_RATE_FOR_FEWER_LAYERS = 0.2  # under the layer schedule
 _FEWEST_EPOCHS = 3
 _IMAGES_IN_A_LARGE_SET = 40_000
 _IMAGES_TO_START_A_HEAD = 1000
@@ -240,15 +238,13 @@ def recipe_for(
     recipe = _preset(config, table, layers, start, photos, look_like_photos)
     if config.train_from is not None:
         recipe = replace(recipe, frozen=_frozen_before(config.train_from, layers))
-    may_be_scheduled = config.recipe == "tuned" and start is None and table.size <= LARGEST_SMALL_INPUT
-    if config.layer_schedule and not may_be_scheduled:
+    recipe = scaled(recipe, _given(config, recipe), len(rows), table.size)
+    if config.recipe == "tuned" and start is None and table.size <= LARGEST_SMALL_INPUT:
+        recipe = recipe if config.layer_schedule is False else _with_layer_schedule(recipe, config, table, len(rows))
+    elif config.layer_schedule:
         raise PlainnetError(
             f"--layer-schedule is for the tuned recipe, from scratch, up to {LARGEST_SMALL_INPUT} px. Leave it out."
         )
-    is_scheduled = may_be_scheduled and config.layer_schedule is not False
-    if is_scheduled and recipe.initialisation == "whitened":
-        recipe = replace(recipe, learning_rate=_RATE_FOR_FEWER_LAYERS)
-    recipe = scaled(recipe, _given(config, recipe), len(rows), table.size)
 
     mirrors = config.symmetric or config.mirror
     if mirrors is None:  # asking for a paper's recipe is asking for its mirrors
@@ -263,11 +259,17 @@ def recipe_for(
     return replace(
         recipe,
         photos=photos,
-        spans=spans_for(table, _length(recipe, len(rows))) if is_scheduled else {},
         augmentation=replace(replace(recipe.augmentation, **_given(config, recipe.augmentation)), mirror=mirror),
         symmetric=may_be_symmetric and mirror != "never" and config.symmetric is not False,
         balanced=TASKS[dataset.task].is_uneven(dataset, rows) if config.balance is None else config.balance,
     )
+
+
+def _with_layer_schedule(recipe: Recipe, config: Config, table: Architecture, images: int) -> Recipe:
+    length = _length(recipe, images)
+    if config.learning_rate is None and recipe.initialisation == "whitened":
+        recipe = replace(recipe, learning_rate=round(recipe.learning_rate * rate_gain(length), 4))
+    return replace(recipe, spans=spans_for(table, length))
 
 
 def _given(config: Config, part: Recipe | Augmentation) -> dict[str, Any]:
@@ -337,7 +339,7 @@ def scaled(preset: Recipe, given: dict[str, Any], images: int, size: int) -> Rec
     shift = preset.augmentation.shift
     cutout = preset.augmentation.cutout
     if preset.grows_with_length:
-        doublings = math.log2(max(1, _length(recipe, images) / _SHORT_RUN))
+        doublings = math.log2(max(1, _length(recipe, images) / SHORT_RUN))
         rate /= 2 ** (doublings / 3)
         shift += min(2, round(0.75 * doublings))
         cutout = min(cutout, round(7 * doublings))
