@@ -112,7 +112,9 @@ def commands_step(precision: str) -> Step:
         file = Path(folder) / "noise.npz"
         np.savez(file, images=random.integers(256, size=(2500, 32, 32, 3), dtype=np.uint8), labels=np.arange(2500) % 10)
         request = {"batch_size": 500, "mirror": True, "colour_jitter": 0.15, "cutout": 8, "precision": precision}
-        return partial(next, our_steps(make_trainer(file, arch="vgg16_cifar", device="cpu", **request), 0.5))
+        return partial(
+            next, our_steps(make_trainer(file, arch="vgg16_cifar", device="cpu", layer_schedule=False, **request), 0.5)
+        )
 
 
 def inference(images: int, precision: str) -> Step:

@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 from functools import partial
 from pathlib import Path
@@ -119,6 +120,14 @@ def test_one_flag_turns_it_off_and_so_does_varying_the_network(photos):
     compare("layer_schedule", [True, False], arms="schedules")
     assert [bool(recipe(run)["spans"]) for run in Path("networks").iterdir()] == [False, False]
     assert sorted(bool(recipe(run)["spans"]) for run in Path("schedules").iterdir()) == [False, True]
+
+
+def test_a_span_for_a_layer_that_is_not_there_is_named(trained):
+    shutil.copytree(trained.run, "run")
+    settings = Path("run/settings.json")
+    settings.write_text(settings.read_text().replace('"conv5_2"', '"conv9_9"'))
+    with pytest.raises(plainnet.PlainnetError, match="conv9_9"):
+        plainnet.resume("run")
 
 
 @pytest.mark.parametrize("conflict", [{"recipe": "classic"}, {"size": 96}], ids=str)

@@ -58,7 +58,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_choice("task", self.config.task, TASKS)
-        vary(str(self.config.arch), self.config)
+        table = vary(str(self.config.arch), self.config)
+        for name in self.recipe.spans:
+            check_choice("convolution", name, [conv.name for conv in table.convs])
         self.recipe.augmentation.check(self.preprocessing.size)
         if not self.config.images_per_pass:
             raise PlainnetError("images_per_pass is missing")
