@@ -153,6 +153,8 @@ class Trainer:
 
     totals: Tensor
     """The loss and the metric, summed over the epoch so far."""
+    accelerated: nn.Module
+    """The layers that a step runs."""
 
     def __init__(self, setup: Setup, images: Images, folder: RunFolder, interruptions: Interruptions) -> None:
         self.settings = settings = setup.settings
@@ -269,7 +271,7 @@ class Trainer:
         self.layer_schedule.freeze_finished(self.steps_done())
         waiting = blocks_of(net, self.layer_schedule.waiting(self.steps_done()))
         run = Output(net, net.describe()[-1].name, self.frozen_pool, waiting) if self.frozen_pool or waiting else net
-        self.accelerated: nn.Module = processes.sharing_gradients(accelerate(run, self.config.precision))
+        self.accelerated = processes.sharing_gradients(accelerate(run, self.config.precision))
 
     def change_layers(self, batch: Batch) -> None:
         """Before the step on `batch`, at which some join or finish."""
