@@ -3,8 +3,8 @@
     python benchmarks/cifar.py DATA [--arch vgg16_cifar] [--epochs N] [--seeds 0 1 2]
     python benchmarks/cifar.py --plot
 
-Runs are added to docs/cifar.csv, and one that is there already is not repeated.
-`--plot` draws those on CIFAR-10 in docs/cifar.svg.
+Runs are added to docs/cifar.csv, and one that is there already is not repeated: after changing a recipe,
+delete its rows. `--plot` draws those whose DATA is called cifar10 in docs/cifar.svg.
 """
 
 import argparse

@@ -12,6 +12,7 @@ from plainnet.nets.options import Options, vary
 from plainnet.nets.taps import Output
 from plainnet.training.init import initialise
 from plainnet.training.layer_schedule import LayerSchedule, Span, blocks_of, spans_for
+from plainnet.training.recipes import TUNED, scaled
 from plainnet.training.train import Trainer
 
 NARROW = {"arch": "vgg16_cifar", "width": 0.125, "device": "cpu"}
@@ -120,6 +121,13 @@ def test_one_flag_turns_it_off_and_so_does_varying_the_network(photos):
     compare("layer_schedule", [True, False], arms="schedules")
     assert [bool(recipe(run)["spans"]) for run in Path("networks").iterdir()] == [False, False]
     assert sorted(bool(recipe(run)["spans"]) for run in Path("schedules").iterdir()) == [False, True]
+
+
+@pytest.mark.parametrize(("epochs", "rate"), [(1, 0.198), (4, 0.198), (5, 0.1771), (8, 0.14), (24, 0.0971)])
+def test_only_a_short_scheduled_run_takes_longer_steps(epochs, rate):
+    assert scaled(TUNED, {"epochs": epochs}, 49_500, 32, is_scheduled=True).learning_rate == rate
+    assert scaled(TUNED, {"epochs": epochs}, 49_500, 32).learning_rate == min(rate, 0.14)
+    assert scaled(TUNED, {"epochs": epochs, "learning_rate": 0.3}, 49_500, 32, is_scheduled=True).learning_rate == 0.3
 
 
 def test_a_span_for_a_layer_that_is_not_there_is_named(trained):

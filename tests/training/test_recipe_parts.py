@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 from float64_reference import relative_error
@@ -8,10 +9,15 @@ from torch.nn import functional as F
 
 import plainnet
 from plainnet.data.known import CIFAR10_CLASSES
+from plainnet.data.reading import Reading
+from plainnet.data.sources import locate, read_dataset
+from plainnet.nets.layers import unroll
+from plainnet.nets.options import vary
+from plainnet.training.config import Config
 from plainnet.training.init import initialise
 from plainnet.training.muon import Muon, orthogonalise
 from plainnet.training.optim import rate_factor
-from plainnet.training.recipes import CLASSIC, TUNED, TUNED_FOR_PHOTOS, TUNED_UNNORMALISED, scaled
+from plainnet.training.recipes import CLASSIC, TUNED, TUNED_FOR_PHOTOS, TUNED_UNNORMALISED, recipe_for, scaled
 
 
 def by_singular_values(matrix):
@@ -91,6 +97,16 @@ def test_longer_runs_take_smaller_steps_and_more_augmentation():
 @pytest.mark.parametrize(("images", "epochs"), [(500, 10), (5000, 12), (45_000, 24), (10**6, 24)])
 def test_the_length_follows_the_number_of_images(images, epochs):
     assert scaled(TUNED, {}, images, 32).epochs == scaled(TUNED_FOR_PHOTOS, {}, images, 32).epochs == epochs
+
+
+@pytest.mark.parametrize(("size", "expected"), [(32, (250, 0.035, 2)), (96, (500, 0.035, 9))])
+def test_without_batch_norm_only_small_inputs_get_the_smaller_batch(size, expected):
+    images, labels = make_images(30)
+    dataset = read_dataset(locate((images, labels)), Reading())
+    config = Config(arch="alexnet_cifar", size=size, epochs=5, balance=False)
+    table = vary(config.arch, config)
+    recipe = recipe_for(config, table, unroll(table, 3), dataset, np.arange(30).repeat(300), None)
+    assert (recipe.batch_size, recipe.learning_rate, recipe.augmentation.shift) == expected
 
 
 def test_renamed_classes_lose_only_what_the_announced_flag_gives_back(capsys):

@@ -51,9 +51,9 @@ def spans_for(table: Architecture, epochs: float) -> dict[str, Span]:
     if can_whiten((first := table.convs[0]).filters, table.in_channels * first.kernel**2):
         spans[first.name] = Span(end=_WHITENING_ENDS)
 
-    with_one_layer = table.stages[-1:] if epochs >= SHORT_RUN else table.stages[max(2, len(table.stages) - 2) :]
-    for stage in table.stages if table.activation == "relu" else ():  # which alone changes nothing a second time
-        for before, conv in pairwise(stage.convs if stage in with_one_layer else stage.convs[1:]):
+    for number, stage in enumerate(table.stages if table.activation == "relu" else (), 1):  # ReLU twice is ReLU
+        starts_with_one = number == len(table.stages) or (number == 4 and epochs < SHORT_RUN)  # others start with two
+        for before, conv in pairwise(stage.convs if starts_with_one else stage.convs[1:]):
             if conv.filters == before.filters and conv.groups == 1 and not conv.lrn:
                 spans[conv.name] = Span(start=_JOIN)
     return {conv.name: spans[conv.name] for conv in table.convs if conv.name in spans}

@@ -126,14 +126,20 @@ TUNED_FOR_PHOTOS = replace(TUNED, augmentation=replace(TUNED.augmentation, colou
 TUNED_UNNORMALISED = replace(
     TUNED,
     epochs=20,
-    batch_size=250,
     optimiser="muon_adam",
     learning_rate=0.035,
     momentum=0.8,
     weight_decay=0.12,
     warm_up=0.05,
     initialisation="unit_variance",
+    grows_with_length=False,
     epochs_for_few_images=None,
+    augmentation=replace(TUNED.augmentation, shift=3),
+)
+
+# On small images such a network is short of steps, not of data, until the run is long.
+TUNED_UNNORMALISED_SMALL = replace(
+    TUNED_UNNORMALISED, batch_size=250, grows_with_length=True, augmentation=TUNED.augmentation
 )
 
 TUNED_FROM_WEIGHTS = replace(
@@ -238,13 +244,13 @@ def recipe_for(
     recipe = _preset(config, table, layers, start, photos, look_like_photos)
     if config.train_from is not None:
         recipe = replace(recipe, frozen=_frozen_before(config.train_from, layers))
-    recipe = scaled(recipe, _given(config, recipe), len(rows), table.size)
-    if config.recipe == "tuned" and start is None and table.size <= LARGEST_SMALL_INPUT:
-        recipe = recipe if config.layer_schedule is False else _with_layer_schedule(recipe, config, table, len(rows))
-    elif config.layer_schedule:
+    may_be_scheduled = config.recipe == "tuned" and start is None and table.size <= LARGEST_SMALL_INPUT
+    if config.layer_schedule and not may_be_scheduled:
         raise PlainnetError(
             f"--layer-schedule is for the tuned recipe, from scratch, up to {LARGEST_SMALL_INPUT} px. Leave it out."
         )
+    is_scheduled = may_be_scheduled and config.layer_schedule is not False
+    recipe = scaled(recipe, _given(config, recipe), len(rows), table.size, is_scheduled)
 
     mirrors = config.symmetric or config.mirror
     if mirrors is None:  # asking for a paper's recipe is asking for its mirrors
@@ -259,17 +265,11 @@ def recipe_for(
     return replace(
         recipe,
         photos=photos,
+        spans=spans_for(table, _length(recipe, len(rows))) if is_scheduled else {},
         augmentation=replace(replace(recipe.augmentation, **_given(config, recipe.augmentation)), mirror=mirror),
         symmetric=may_be_symmetric and mirror != "never" and config.symmetric is not False,
         balanced=TASKS[dataset.task].is_uneven(dataset, rows) if config.balance is None else config.balance,
     )
-
-
-def _with_layer_schedule(recipe: Recipe, config: Config, table: Architecture, images: int) -> Recipe:
-    length = _length(recipe, images)
-    if config.learning_rate is None and recipe.initialisation == "whitened":
-        recipe = replace(recipe, learning_rate=round(recipe.learning_rate * rate_gain(length), 4))
-    return replace(recipe, spans=spans_for(table, length))
 
 
 def _given(config: Config, part: Recipe | Augmentation) -> dict[str, Any]:
@@ -286,8 +286,10 @@ def _preset(
         return ALEXNET_PAPER if table.family == "alexnet" else VGG_PAPER
     if config.recipe == "classic":
         return CLASSIC if all_normalised and start is None else replace(CLASSIC, learning_rate=0.01)
+    if start is None and all_normalised:
+        return TUNED_FOR_PHOTOS if photos else TUNED
     if start is None:
-        return TUNED_UNNORMALISED if not all_normalised else TUNED_FOR_PHOTOS if photos else TUNED
+        return TUNED_UNNORMALISED_SMALL if table.size <= LARGEST_SMALL_INPUT else TUNED_UNNORMALISED
     if table.size <= LARGEST_SMALL_INPUT or len(_convs(layers)) != len(_convs(start.net.describe())):
         return TUNED_FROM_WEIGHTS
     pools = [index for index, layer in enumerate(layers) if layer.kind == "pool"]
@@ -322,17 +324,15 @@ def for_this_fit(recipe: Recipe, config: Config, fit: str) -> Recipe:
     return replace(recipe, augmentation=changes, kept_views=views)
 
 
-def scaled(preset: Recipe, given: dict[str, Any], images: int, size: int) -> Recipe:
+def scaled(preset: Recipe, given: dict[str, Any], images: int, size: int, is_scheduled: bool = False) -> Recipe:
     """For this many images of this size. What is `given` stands."""
     defaults: dict[str, Any] = {}
     if preset.fewest_steps:
         defaults["batch_size"] = min(preset.batch_size, max(_SMALLEST_DEFAULT_BATCH, images // preset.fewest_steps))
     if preset.images_for_all_epochs:
-        share = min(1, preset.images_for_all_epochs / images) ** (1 / 3)
-        defaults["epochs"] = max(_FEWEST_EPOCHS, round(preset.epochs * share))
+        defaults["epochs"] = _shortened(preset.epochs, preset.images_for_all_epochs / images, _FEWEST_EPOCHS)
     if preset.epochs_for_few_images:
-        share = min(1, images / _IMAGES_IN_A_LARGE_SET) ** (1 / 3)
-        defaults["epochs"] = max(preset.epochs_for_few_images, round(preset.epochs * share))
+        defaults["epochs"] = _shortened(preset.epochs, images / _IMAGES_IN_A_LARGE_SET, preset.epochs_for_few_images)
     recipe = replace(preset, **defaults | given)
 
     rate = preset.learning_rate
@@ -343,10 +343,16 @@ def scaled(preset: Recipe, given: dict[str, Any], images: int, size: int) -> Rec
         rate /= 2 ** (doublings / 3)
         shift += min(2, round(0.75 * doublings))
         cutout = min(cutout, round(7 * doublings))
+    if is_scheduled and preset.initialisation == "whitened":
+        rate *= rate_gain(_length(recipe, images))
     if preset.fewest_steps:  # Muon's steps have a fixed length, however noisy the batch
         rate = round(rate * math.sqrt(min(recipe.batch_size, images) / preset.batch_size), 4)
     augmentation = replace(preset.augmentation, shift=shift * size // 32, cutout=cutout * size // 32)
     return replace(recipe, learning_rate=given.get("learning_rate", rate), augmentation=augmentation)
+
+
+def _shortened(epochs: int, share: float, fewest: int) -> int:
+    return max(fewest, round(epochs * min(1, share) ** (1 / 3)))
 
 
 def _length(recipe: Recipe, images: int) -> float:
