@@ -58,3 +58,14 @@ def test_second_derivatives(layers):
 
     x = torch.randn(2, 20, 7, 7, requires_grad=True)
     assert relative_error(curvature(accelerate(layers)), curvature(layers)) < TOLERANCE
+
+
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("part", [slice(None), slice(1), slice(None, None, 2)], ids=str)
+def test_an_adaptive_pool_that_averages_nothing_is_a_copy_in_pytorchs_layout(order, part):
+    x = torch.randn(3, 6, 4, 4).contiguous(memory_format=order)[part].requires_grad_()
+    pool = nn.AdaptiveAvgPool2d(4)
+    y = accelerate(pool)(x)
+    assert y.grad_fn.name() == "CloneBackward0"
+    assert y.stride() == pool(x).stride()
+    assert torch.equal(y, pool(x))

@@ -286,7 +286,8 @@ class _TakeLayers(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is F.adaptive_avg_pool2d and averages_nothing(*args, **kwargs):
             self.executor.uses += 1
-            return x.clone(memory_format=torch.contiguous_format)
+            is_channels_last = looks_channels_last(x.shape, x.stride())
+            return x.clone(memory_format=torch.channels_last if is_channels_last else torch.contiguous_format)
         if func is F.linear and x.ndim == 2 and is_dense_layer(*args, **kwargs):
             taken = self.executor.take_dense(self.owner, *args, **kwargs)
         elif func is F.max_pool2d:

@@ -184,7 +184,7 @@ def is_dense_layer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> boo
 
 def averages_nothing(x: Tensor, output_size: Any = None) -> bool:
     """Whether `F.adaptive_avg_pool2d` on these is a plain copy, as in torchvision's networks at their own size."""
-    return x.ndim == 4 and x.is_contiguous() and x.shape[1] > 1 and 1 < x.shape[2] == x.shape[3] == _square(output_size)
+    return x.ndim == 4 and x.shape[1] > 1 and 1 < x.shape[2] == x.shape[3] == _square(output_size)
 
 
 def covers_whole_map(x: Tensor, call: Convolution) -> bool:
