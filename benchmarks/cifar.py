@@ -74,7 +74,8 @@ def plot() -> None:
     for epochs, point in means.items():
         axes.plot(*zip(*runs[epochs], strict=True), ".", color="C0", alpha=0.4)
         label = f"{epochs} epochs" if epochs.isdigit() else epochs
-        axes.annotate(label, point, xytext=(9, -17 if point[1] > 92.5 else -3), textcoords="offset points", color="C0")
+        drop = 3 if point == min(means.values()) else 17  # the lowest has no room under it
+        axes.annotate(label, point, xytext=(9, -drop), textcoords="offset points", color="C0")
     for label, top1 in PUBLISHED.items():
         axes.axhline(top1, color="grey", linestyle=":")
         x, side = (0.99, "right") if top1 < 93 else (0.01, "left")  # clear of the curve

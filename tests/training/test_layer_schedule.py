@@ -33,6 +33,7 @@ def recipe(run):
         ("vgg16_cifar", {"activation": "tanh"}, 4, ""),
         ("vgg11_cifar", {"widths": (8, 8, 8, 8, 8, 16, 8, 16)}, 4, ""),
         ("alexnet_cifar", {}, 4, "4"),
+        ("alexnet_cifar", {}, 8, ""),
     ],
     ids=str,
 )

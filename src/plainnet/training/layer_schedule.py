@@ -51,9 +51,10 @@ def spans_for(table: Architecture, epochs: float) -> dict[str, Span]:
     if can_whiten((first := table.convs[0]).filters, table.in_channels * first.kernel**2):
         spans[first.name] = Span(end=_WHITENING_ENDS)
 
+    # From this stage on, each starts with one layer, not two. Only a short run can spare any of a shallow network's.
+    first_thin = min(4, len(table.stages)) if epochs < SHORT_RUN else 5
     for number, stage in enumerate(table.stages if table.activation == "relu" else (), 1):  # ReLU twice is ReLU
-        starts_with_one = number == len(table.stages) or (number == 4 and epochs < SHORT_RUN)  # others start with two
-        for before, conv in pairwise(stage.convs if starts_with_one else stage.convs[1:]):
+        for before, conv in pairwise(stage.convs if number >= first_thin else stage.convs[1:]):
             if conv.filters == before.filters and conv.groups == 1 and not conv.lrn:
                 spans[conv.name] = Span(start=_JOIN)
     return {conv.name: spans[conv.name] for conv in table.convs if conv.name in spans}
