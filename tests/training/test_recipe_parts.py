@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from float64_reference import relative_error
+from safetensors.torch import load_file
 from samples import make_images
 from torch.nn import functional as F
 
@@ -16,7 +17,7 @@ from plainnet.nets.options import vary
 from plainnet.training.config import Config
 from plainnet.training.init import initialise
 from plainnet.training.muon import Muon, orthogonalise
-from plainnet.training.optim import rate_factor
+from plainnet.training.optim import Optimisers, rate_factor
 from plainnet.training.recipes import CLASSIC, TUNED, TUNED_FOR_PHOTOS, TUNED_UNNORMALISED, recipe_for, scaled
 
 
@@ -127,3 +128,19 @@ def test_renamed_classes_lose_only_what_the_announced_flag_gives_back(capsys):
 def test_a_stack_is_orthogonalised_as_its_matrices_are():
     stack = torch.randn(3, 16, 40) * torch.tensor([1, 1e-3, 50])[:, None, None]
     torch.testing.assert_close(orthogonalise(stack), torch.stack([orthogonalise(matrix) for matrix in stack]))
+
+
+def test_a_dead_units_momentum_ends_at_zero_and_not_in_subnormal_numbers(photos, tmp_path, monkeypatch):
+    def fading(self, step=Optimisers.step):
+        for weight in (self.net.layer("conv3").weight, self.net.layer("fc6").weight):
+            is_first = not any(optimiser.state.get(weight) for optimiser in self.each)
+            weight.grad[0] = 1e-30 if is_first else 0
+        step(self)
+
+    monkeypatch.setattr(Optimisers, "step", fading)
+    options = {"arch": "alexnet_cifar", "width": 0.125, "epochs": 2, "batch_size": 2, "device": "cpu"}
+    plainnet.train(photos, out=tmp_path / "run", quiet=True, **options)
+    saved = load_file(tmp_path / "run" / "checkpoint.safetensors")
+    for name in ("momentum_buffer.features.8.weight", "exp_avg.classifier.0.weight"):
+        assert not saved[name][0].any()
+        assert saved[name][1:].any()

@@ -29,6 +29,8 @@ _NEW_HEAD_RATE = 2.0  # divided likewise
 _MOST_DIVISIONS = 3
 _SHORTEST_PATIENCE = 3
 _MOST_HEAD_ITERATIONS = 100
+_NEGLIGIBLE = 1e-25
+_STEPS_BETWEEN_FLUSHES = 32  # too few for any recipe's momentum to take a negligible number below 1e-38
 
 
 class Optimisers:
@@ -60,6 +62,14 @@ class Optimisers:
             self.scaler.step(optimiser)
             optimiser.zero_grad()
         self.scaler.update()
+
+    def flush_subnormals(self, step: int) -> None:
+        """A dead unit's momentum would decay into subnormal numbers and stay, which halves an Intel core's speed."""
+        if step % _STEPS_BETWEEN_FLUSHES:
+            return
+        for _, table, key, _ in self.entries():
+            if (state := table.get(key)) is not None and state.is_cpu:
+                torch.hardshrink(state, _NEGLIGIBLE, out=state)
 
     def tie_twins(self) -> None:
         if self.twins:

@@ -237,6 +237,7 @@ class Trainer:
             factor = rate_factor(recipe, self.steps_done(), recipe.epochs * steps, self.history)
             self.totals += self.step(batch, factor)
             self.steps += 1
+            self.optimisers.flush_subnormals(self.steps_done())
             is_read = self.device.type == "cpu" or self.steps % _STEPS_BETWEEN_READINGS == 0
             if is_read and not self.totals.isfinite().all():
                 raise NotFiniteError("the loss is NaN or infinite")
