@@ -22,7 +22,7 @@ from whole_process import timed_training
 import plainnet
 
 TABLE = Path(__file__).parents[1] / "docs" / "cifar.csv"
-PUBLISHED = {"92.64%: this network after 350 epochs": 92.64, "94.16%: with a larger head, after 200 epochs": 94.16}
+PUBLISHED = {"92.64%: this network after 350 epochs": 92.64, "94.16%: a larger head, 200 epochs": 94.16}
 
 
 def stock_epoch() -> float:
